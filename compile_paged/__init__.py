@@ -1,0 +1,1 @@
+"""A `torch.compile` backend for paged attention, cache writes, MLA and sparse indexers."""

@@ -1,0 +1,1 @@
+"""Targets that turn specs into kernels. Nothing here knows an FX pattern."""

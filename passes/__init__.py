@@ -1,0 +1,1 @@
+"""Lift, recognise and rewrite FX graphs into specs. Nothing here knows a device."""
