@@ -1,1 +1,61 @@
-"""Targets that turn specs into kernels. Nothing here knows an FX pattern."""
+"""Targets that turn specs into kernels. Nothing here knows an FX pattern.
+
+A target is a package here that provides the functions of `Target`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Protocol, cast
+
+import torch
+
+from compile_paged.ir.spec import Step
+
+Kernel = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
+"""Runs a step on the op's buffers and sizes, each in slot order."""
+
+NAMES = ("triton", "cpu", "aiter", "hpu", "reference")
+_NEXT = {"aiter": "triton", "triton": "reference", "cpu": "reference"}
+
+
+class Target(Protocol):
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why the target cannot run on this device here, and how to change that."""
+
+    def declines(self, step: Step, device: torch.device) -> str | None:
+        """Why the target cannot take this step. Builds nothing."""
+
+    def source(self, step: Step, device: torch.device) -> str:
+        """The generated code, for people to read. Builds nothing."""
+
+    def build(self, step: Step, device: torch.device, workspace: int) -> Kernel:
+        """Called once for each distinct step; the kernel may be called from several threads."""
+
+
+def target(name: str) -> Target:
+    return cast(Target, importlib.import_module(f"{__name__}.{name}"))
+
+
+def resolve(name: str, device: torch.device) -> str:
+    """The target to ask first. One that was asked for by name must be able to run."""
+    if name != "auto":
+        if reason := target(name).unavailable(device):
+            raise RuntimeError(f"target {name!r} cannot run on {device.type} here: {reason}")
+        return name
+    gpu = ("aiter", "triton") if torch.version.hip else ("triton",)
+    preferred = {"cuda": gpu, "cpu": ("cpu",), "hpu": ("hpu",)}.get(device.type, ())
+    return next((n for n in preferred if not target(n).unavailable(device)), "reference")
+
+
+def choose(step: Step, first: str, device: torch.device) -> tuple[str, dict[str, str]]:
+    """The first target in the chain that takes the step, and why each earlier one declined."""
+    declined: dict[str, str] = {}
+    name = first
+    while reason := target(name).unavailable(device) or target(name).declines(step, device):
+        declined[name] = reason
+        if name not in _NEXT:
+            raise NotImplementedError(f"target {name!r} declined: {reason}")
+        name = _NEXT[name]
+    return name, declined

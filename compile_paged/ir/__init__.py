@@ -1,0 +1,1 @@
+"""Expressions and specs: the only things that `passes` and `lowering` share."""

@@ -1,0 +1,274 @@
+"""Simplifying constructors for conditions and floats, and substitution over any expression."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_paged.ir import algebra
+from compile_paged.ir.expr import (
+    BOOL,
+    FALSE,
+    FLOAT,
+    INT,
+    ONE,
+    TRUE,
+    ZERO,
+    Expr,
+    const,
+    exact_in,
+    holds,
+    make,
+)
+
+FLOAT_OPS: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "mul": np.multiply, "truediv": np.divide, "pow": np.power},
+    **{"min": np.minimum, "max": np.maximum, "neg": np.negative, "abs": np.abs},
+    **{"exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "tanh": np.tanh},
+    **{"sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "round": np.rint, "trunc": np.trunc},
+}
+BIT_OPS: dict[str, Callable[[int, int], int]] = {
+    **{"bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor},
+    **{"shl": operator.lshift, "shr": operator.rshift},
+}
+COMPARISONS = ("lt", "le", "ge", "eq", "ne")
+F0, F1, NEG_INF = const(0.0), const(1.0), const(-math.inf)
+
+
+def floating(op: str, *args: Expr) -> Expr:
+    """A float32 operation. Only identities that keep every bit are applied."""
+    if all(a.op == "const" for a in args):
+        with np.errstate(all="ignore"):
+            return const(float(FLOAT_OPS[op](*(np.float32(a.attr) for a in args))))
+    if op in ("add", "mul", "min", "max") and args[0].op == "const":
+        args = args[::-1]
+    if op in ("mul", "truediv") and args[1] is F1:
+        return args[0]
+    if op == "neg" and args[0].op == "neg":
+        return args[0].args[0]
+    keeps_type = op in ("neg", "abs", "min", "max")
+    return make(op, _narrowest(args) if keeps_type else FLOAT, args)
+
+
+def _narrowest(values: Sequence[Expr]) -> torch.dtype:
+    for value in values:
+        if all(exact_in(other, value.dtype) for other in values) and value.op != "const":
+            return value.dtype
+    return FLOAT
+
+
+def bitwise(op: str, a: Expr, b: Expr) -> Expr:
+    if a.op == b.op == "const":
+        return const(BIT_OPS[op](a.attr, b.attr))
+    if b.op == "const" and 0 <= b.attr < 2**62:
+        if op == "bitand" and b.attr & (b.attr + 1) == 0:
+            return algebra.mod(a, b.attr + 1)
+        if op in ("shl", "shr") and b.attr < 32:
+            return (algebra.mul if op == "shl" else algebra.div)(a, 1 << b.attr)
+    return make(op, INT, (a, b))
+
+
+def cast(e: Expr, dtype: torch.dtype) -> Expr:
+    if dtype == BOOL:
+        return e if e.dtype == BOOL else compare("ne", e, F0 if e.is_float else ZERO)
+    if e.dtype == BOOL:
+        return where(e, const(1, dtype), const(0, dtype))
+    if e.op == "const" and (dtype.is_floating_point or (e.is_float and abs(e.attr) < 128)):
+        return const(e.attr, dtype)
+    if e.op == "where" and e.args[1].op == e.args[2].op == "const":
+        return where(e.args[0], cast(e.args[1], dtype), cast(e.args[2], dtype))
+    if e.is_float and dtype.is_floating_point and exact_in(e, dtype):
+        return e
+    if e.is_int and not dtype.is_floating_point:
+        (low, high), limits = algebra.interval(e), torch.iinfo(dtype)
+        if holds(dtype, e.dtype) or (limits.min <= low and high <= limits.max):
+            return e
+    return make("cast", dtype, (e,))
+
+
+def bitcast(e: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
+    if source == dtype:
+        return e
+    if e.op == "load" and e.dtype == source:
+        return make("load", dtype, e.args)
+    if e.op == "bitcast" and e.dtype == source:
+        return bitcast(e.args[0], e.attr, dtype)
+    return make("bitcast", dtype, (e,), source)
+
+
+def compare(op: str, a: Expr, b: Expr) -> Expr:
+    """Integer comparisons come out as `p >= 0`, `p == 0` or `p != 0`."""
+    if op == "gt":
+        op, a, b = "lt", b, a
+    if a.op == b.op == "const":
+        return const(bool(getattr(operator, op)(a.attr, b.attr)))
+    for x, y in ((a, b), (b, a)):
+        if x.op == "where" and x.args[1].op == x.args[2].op == y.op == "const":
+            yes, no = (compare(op, *((arm, y) if x is a else (y, arm))) for arm in x.args[1:])
+            return where(x.args[0], yes, no)
+    if a.is_float:
+        return make(op, BOOL, (a, b))
+    gap = algebra.sub(a, b)
+    if op in ("eq", "ne"):
+        below, above = _at_least_zero(algebra.mul(gap, -1)), _at_least_zero(gap)
+        if below.op == "const" or above.op == "const":
+            equal = all_of(below, above)
+            return equal if op == "eq" else negate(equal)
+        return make(op, BOOL, (gap, ZERO))
+    if op == "ge":
+        return _at_least_zero(gap)
+    return _at_least_zero(algebra.sub(-1 if op == "lt" else 0, gap))
+
+
+def _at_least_zero(p: Expr) -> Expr:
+    if algebra.nonnegative(p):
+        return TRUE
+    if algebra.nonnegative(algebra.sub(-1, p)):
+        return FALSE
+    return make("ge", BOOL, (p, ZERO))
+
+
+def negate(c: Expr) -> Expr:
+    if c.op == "const":
+        return const(not c.attr)
+    if c.op == "not":
+        return c.args[0]
+    if c.op in ("and", "or"):
+        return (any_of if c.op == "and" else all_of)(*map(negate, c.args))
+    if c.op in ("eq", "ne"):
+        return make("ne" if c.op == "eq" else "eq", BOOL, c.args)
+    if c.op == "ge" and c.args[0].is_int:
+        return make("ge", BOOL, (algebra.sub(-1, c.args[0]), ZERO))
+    return make("not", BOOL, (c,))
+
+
+def _connect(op: str, unit: Expr, conditions: Sequence[Expr]) -> Expr:
+    flat = {x: None for c in conditions for x in (c.args if c.op == op else (c,)) if x is not unit}
+    if any(x.op == "const" or (x.op not in ("and", "or") and negate(x) in flat) for x in flat):
+        return negate(unit)
+    parts = tuple(sorted(flat, key=lambda x: x.order))
+    return make(op, BOOL, parts) if len(parts) > 1 else parts[0] if parts else unit
+
+
+def all_of(*conditions: Expr) -> Expr:
+    return _connect("and", TRUE, conditions)
+
+
+def any_of(*conditions: Expr) -> Expr:
+    return _connect("or", FALSE, conditions)
+
+
+def conjuncts(c: Expr) -> tuple[Expr, ...]:
+    return c.args if c.op == "and" else () if c is TRUE else (c,)
+
+
+def where(c: Expr, a: Expr, b: Expr) -> Expr:
+    if c.op == "const" or a is b:
+        return b if c is FALSE else a
+    if a.dtype == BOOL:
+        if a is TRUE or b is TRUE:
+            return any_of(c, b) if a is TRUE else any_of(negate(c), a)
+        return any_of(all_of(c, a), all_of(negate(c), b))
+    if c.op == "not":
+        return where(c.args[0], b, a)
+    return make("where", _narrowest((a, b)) if a.is_float else INT, (c, a, b))
+
+
+def pick(member: Expr, options: Sequence[Expr]) -> Expr:
+    """`options[member]`, as arithmetic when the options step evenly."""
+    if member.op == "const":
+        return options[member.attr]  # type: ignore[no-any-return]
+    first = options[0]
+    if all(option is first for option in options):
+        return first
+    if first.op != "buffer":
+        step = algebra.sub(options[1], first)
+        if all(o is algebra.add(first, algebra.mul(step, i)) for i, o in enumerate(options)):
+            return algebra.add(first, algebra.mul(step, member))
+    return make("pick", first.dtype if first.op == "buffer" else INT, (member, *options))
+
+
+def reduce(kind: str, axis: Expr, body: Expr) -> Expr:
+    if axis not in body.free:
+        return body
+    return make("reduce", body.dtype if body.is_float else INT, (axis, body), kind)
+
+
+def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
+    """`e`'s operation on new operands, simplified."""
+    op = e.op
+    if all(new is old for new, old in zip(args, e.args, strict=True)):
+        return e
+    if op == "sum":
+        return algebra.add(*map(algebra.mul, args, e.attr[0]), e.attr[1])
+    if op in FLOAT_OPS and e.is_float:
+        return floating(op, *args)
+    if op in _VARIADIC:
+        return _VARIADIC[op](*args)
+    if op in COMPARISONS:
+        return compare(op, *args)
+    if op in BIT_OPS:
+        return bitwise(op, *args)
+    if op == "index":
+        return algebra.index(args[0], args[1], e.attr)
+    if op == "cast":
+        return cast(args[0], e.dtype)
+    if op == "bitcast":
+        return bitcast(args[0], e.attr, e.dtype)
+    if op == "pick":
+        return pick(args[0], args[1:])
+    if op == "reduce":
+        return reduce(e.attr, *args)
+    return make(op, e.dtype, tuple(args), e.attr)
+
+
+_VARIADIC: dict[str, Callable[..., Expr]] = {
+    **{"prod": algebra.mul, "div": algebra.div, "mod": algebra.mod},
+    **{"min": algebra.minimum, "max": algebra.maximum},
+    **{"and": all_of, "or": any_of, "not": negate, "where": where},
+}
+
+
+def transform(rule: Callable[[Expr], Expr | None]) -> Callable[[Expr], Expr]:
+    """A memoised rewriter that replaces the outermost nodes for which `rule` gives an answer."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(e: Expr) -> Expr:
+        if e not in done:
+            done[e] = rule(e) or rebuild(e, [visit(a) for a in e.args])
+        return done[e]
+
+    return visit
+
+
+def substitute(e: Expr, mapping: Mapping[Expr, Expr]) -> Expr:
+    return transform(mapping.get)(e)
+
+
+def evaluate(e: Expr, sizes: Sequence[int] | Mapping[Any, int]) -> int:
+    """The value of a static integer expression. Works on SymInts too."""
+    if e.op in ("const", "size"):
+        return e.attr if e.op == "const" else sizes[e.attr[0]]  # type: ignore[no-any-return]
+    args = [evaluate(a, sizes) for a in e.args]
+    if e.op == "sum":
+        return sum(map(operator.mul, args, e.attr[0]), e.attr[1])  # type: ignore[no-any-return]
+    return _STATIC[e.op](*args)
+
+
+_STATIC: dict[str, Callable[..., int]] = {
+    **{"prod": lambda *xs: math.prod(xs), "div": operator.floordiv, "mod": operator.mod},
+    **{"min": torch.sym_min, "max": torch.sym_max, "where": lambda c, a, b: a if c else b},
+    **{"and": lambda *xs: all(xs), "or": lambda *xs: any(xs), "not": operator.not_},
+    **{op: getattr(operator, op) for op in COMPARISONS},
+    **BIT_OPS,
+}
+
+
+def count(variables: Sequence[Expr]) -> Expr:
+    """How many points the variables span."""
+    return algebra.mul(ONE, *(v.extent for v in variables))
