@@ -1,0 +1,58 @@
+"""Vectorised, threaded C++.
+
+The skeletons in include/ hold the tiling, threading and matrix products, and are built once. A
+step's expressions are printed as small functions for them to call, which build quickly.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from compile_paged.ir import spec
+from compile_paged.ir.expr import walk
+from compile_paged.lowering import Kernel
+from compile_paged.lowering.cpu import expand, formats, launch, scatter, tiled, toolchain
+from compile_paged.lowering.cpu.printer import Code
+
+__all__ = ["build", "declines", "source", "unavailable"]
+
+
+def unavailable(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return "it runs only on CPU tensors"
+    if toolchain.compiler() is None:
+        names = ", ".join(toolchain.wanted_compilers())
+        return f"no C++ compiler was found (looked for {names}); install one, or set CXX"
+    return None
+
+
+def declines(step: spec.Step, device: torch.device) -> str | None:
+    for e in walk(*spec.expressions(step)):
+        if e.op not in ("buffer", "pick") and e.dtype not in formats.STORED:
+            return f"it has no arithmetic for {e.dtype}"
+        if e.op == "bitcast" and torch.float64 in (e.dtype, e.attr):
+            return "it does not reinterpret the bits of a float64"
+    if isinstance(step, spec.Indexer) and any(step.head in dot.k.free for dot in step.dots):
+        return "the indexer's heads do not share their keys"
+    return None
+
+
+def _generate(step: spec.Step) -> tuple[Code, str | None]:
+    """The kernel, and the header that holds its skeleton."""
+    match step:
+        case spec.Attention():
+            return tiled.attention(step), "attention.h"
+        case spec.Indexer():
+            return tiled.indexer(step), "indexer.h"
+        case spec.Expand():
+            return expand.generate(step), "expand.h"
+        case spec.Scatter():
+            return scatter.generate(step), None
+
+
+def source(step: spec.Step, device: torch.device) -> str:
+    return _generate(step)[0].text()
+
+
+def build(step: spec.Step, device: torch.device, workspace: int) -> Kernel:
+    return launch.kernel(*_generate(step), workspace)

@@ -1,0 +1,169 @@
+// The skeleton of attention: an online softmax over key tiles, split when tiles are few.
+#pragma once
+#include "tiles.h"
+
+// A task holds up to this many rows: one tile, or low tiles of several siblings. Siblings are
+// usually the heads of one cache row, so taking them together reads memory in order.
+constexpr i64 TASK_ROWS = 128;
+constexpr i64 SHORTEST_SPLIT = 8 * KEYS;
+
+struct Task {
+  Span span;
+  i64 group;
+  i64 splits;   // how many tasks from this one on share its rows; 0 for the later ones
+  i64 partial;  // where its state waits to be merged, in rows; -1 if it is not split
+};
+
+// The state of a row is its mixed values, then its peak and its sums.
+struct Attender {
+  const Attention& spec;
+  Scorer scorer;
+  Panel values;
+  i64 padded, pitch;
+  float* states;
+
+  static i64 pitch_of(const Attention& spec) {
+    return round_up(spec.value.width, WIDE) + round_up(1 + spec.sum_count, 16);
+  }
+
+  Attender(Arena& arena, Call& call, const Attention& spec, i64 height, i64 group)
+      : spec(spec), scorer(arena, call, spec.tiled, height, group, spec.planes),
+        padded(round_up(spec.value.width, WIDE)), pitch(pitch_of(spec)) {
+    values.lay_out(arena, spec.value);
+    states = arena.take<float>(height * group * pitch);
+  }
+
+  // Moves a state to a peak that is no lower than its own.
+  void raise_peak(float* state, float peak) const {
+    if (state[padded] == peak) return;
+    const Vec factor = exp_of_negative(splat(state[padded] - peak));
+    for (i64 e = 0; e < pitch; e += LANES) store(state + e, load(state + e) * factor);
+    state[padded] = peak;
+  }
+
+  // Turns a row's scores into weighted probabilities, in place, and adds up its sums.
+  void soften(float* scores, float* state) const {
+    constexpr int N = KEYS / LANES;
+    Vec p[N], top = splat(state[padded]);
+    UNROLL for (int i = 0; i < N; i++) top = larger(top, p[i] = load(scores + i * LANES));
+    const float peak = largest_lane(top);
+    raise_peak(state, peak);
+    const float shift = peak == -INF ? 0 : peak;
+    UNROLL for (int i = 0; i < N; i++) p[i] = exp_of_negative(p[i] - shift);
+    const auto weighted = [&](int i, i64 plane) {
+      return plane ? p[i] * load(scores + plane * scorer.plane + i * LANES) : p[i];
+    };
+    for (i64 s = 0; s < spec.sum_count; s++) {
+      Vec total{};
+      UNROLL for (int i = 0; i < N; i++) total += weighted(i, spec.sum_planes[s]);
+      state[padded + 1 + s] += add_lanes(total);
+    }
+    UNROLL for (int i = 0; i < N; i++) store(scores + i * LANES, weighted(i, spec.weight_plane));
+  }
+
+  void mix(const Panel& panel, i64 rows, float* state) const {
+    static constexpr decltype(&mix_rows<1, FLOAT32>) kernels[][4] = {
+        BY_HEIGHT(mix_rows, FLOAT32), BY_HEIGHT(mix_rows, BFLOAT16)};
+    const Storage storage = panel.storage(rows);
+    for (i64 r = 0, height; r < rows; r += height) {
+      const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
+      height = tall ? TALL : least(rows - r, 4);
+      (tall ? mix_rows<TALL, FLOAT32> : kernels[storage - FLOAT32][height - 1])(
+          scorer.results + r * KEYS, panel.row, scorer.keys.count, spec.value.width,
+          state + r * pitch, pitch);
+    }
+  }
+
+  void attend(const Task& task, float* state) {
+    const i64 rows = task.span.tile.rows, lines = rows * task.group;
+    const Panel& panel = spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
+    __builtin_memset(state, 0, 4 * lines * pitch);
+    for (i64 r = 0; r < lines; r++) state[r * pitch + padded] = -INF;
+    if (task.span.lo >= task.span.hi || !scorer.start(task.span.tile, task.group)) return;
+    for (i64 begin = task.span.lo; begin < task.span.hi && !failed(scorer.call); begin += KEYS) {
+      Tile tile = task.span.tile;
+      for (i64 member = 0; member < task.group; member++, tile.point++) {
+        if (!scorer.score(tile, member, begin, least(begin + KEYS, task.span.hi))) continue;
+        float* own = state + member * rows * pitch;
+        for (i64 r = 0; r < rows; r++) soften(scorer.results + r * KEYS, own + r * pitch);
+        if (!spec.value.width) continue;
+        if (spec.shared < 0 && !values.read(scorer.call, tile, scorer.keys, rows)) return;
+        mix(panel, rows, own);
+      }
+    }
+    if (panel.storage(rows) == BFLOAT16)
+      for (i64 r = 0; r < lines; r++) deal(state + r * pitch, padded, true);
+  }
+
+  // In the order of the keys, whichever thread finished first.
+  void merge(const Task& task, float* state) const {
+    const i64 lines = task.span.tile.rows * task.group;
+    for (i64 split = 1; split < task.splits; split++)
+      for (i64 r = 0; r < lines; r++) {
+        float *into = state + r * pitch, *from = into + split * lines * pitch;
+        const float peak = larger(into[padded], from[padded]);
+        raise_peak(into, peak), raise_peak(from, peak);
+        for (i64 e = 0; e < pitch; e += LANES) store(into + e, load(into + e) + load(from + e));
+        into[padded] = peak;
+      }
+  }
+
+  void finish(const Task& task, const float* state) const {
+    Tile tile = task.span.tile;
+    for (i64 member = 0; member < task.group && !failed(scorer.call); member++, tile.point++)
+      for (i64 r = 0; r < tile.rows; r++, state += pitch)
+        spec.store(scorer.call, tile, tile.first + r, state, state + padded);
+  }
+};
+
+EXPORT void skeleton(Call& call, const Attention& spec) {
+  const Tiled& tiled = spec.tiled;
+  List<Span> spans;
+  cut_tiles(call, tiled, TASK_ROWS, __INT64_MAX__, spans);
+  i64 height = 0, pairs = 0;
+  for (const Span& span : spans) {
+    height = most(height, span.tile.rows);
+    pairs += span.tile.rows * (span.hi - span.lo + 1) * tiled.siblings;
+  }
+  if (!height || failed(call)) return;
+
+  const i64 threads = threads_for(call, pairs * (dot_widths(tiled) + spec.value.width + 16));
+  const i64 share = threads > 1 ? ceil_div(pairs, 8 * threads) : pairs;
+  List<Task> tasks;
+  i64 group = 1, waiting = 0;
+  for (const Span& span : spans) {
+    const i64 rows = span.tile.rows, length = span.hi - span.lo;
+    i64 together = least(tiled.siblings, TASK_ROWS / height);
+    together = most(1, least(together, share / (rows * least(length + 1, SHORTEST_SPLIT))));
+    group = most(group, together);
+    const i64 stretch = most(SHORTEST_SPLIT, share / (rows * together));
+    const i64 step = round_up(ceil_div(length + 1, ceil_div(length + 1, stretch)), KEYS);
+    const i64 splits = most(1, ceil_div(length, step));
+    for (i64 member = 0; member < tiled.siblings; member += together)
+      for (i64 split = 0; split < splits; split++) {
+        Task task{span, least(together, tiled.siblings - member), split ? 0 : splits, -1};
+        task.span.tile.point += member;
+        task.span.lo += split * step, task.span.hi = least(task.span.lo + step, span.hi);
+        if (splits > 1) task.partial = waiting, waiting += rows * task.group;
+        tasks.push(call, task);
+      }
+  }
+
+  const i64 pitch = Attender::pitch_of(spec);
+  const Memory partials(call, 4 * waiting * pitch);
+  List<i64> done;  // for the first task of a split, how many of its parts have finished
+  for (i64 i = 0; i < tasks.count; i++) done.push(call, 0);
+  const auto run = [&](Attender& attender, i64 i) {
+    const auto state = [&] { return partials.as<float>() + tasks[i].partial * pitch; };
+    if (tasks[i].partial < 0) {
+      attender.attend(tasks[i], attender.states);
+      return attender.finish(tasks[i], attender.states);
+    }
+    attender.attend(tasks[i], state());
+    while (!tasks[i].splits) i--;
+    if (__atomic_add_fetch(&done[i], 1, __ATOMIC_ACQ_REL) < tasks[i].splits) return;
+    attender.merge(tasks[i], state());
+    attender.finish(tasks[i], state());
+  };
+  for_each_task<Attender>(call, threads, tasks.count, run, call, spec, height, group);
+}

@@ -1,0 +1,139 @@
+// The skeleton of the indexer: logits for as many rows as the workspace holds, then their top k.
+#pragma once
+#include "tiles.h"
+
+constexpr i64 TILE_LINES = 512;        // their queries stay in L2
+constexpr i64 LOGITS_HELD = 4 << 20;   // bytes for each thread; holding more only misses the cache
+constexpr i64 STORED_AT_ONCE = 256;
+
+// The logits of a tile's rows, [row][hi - lo], from `offset` on. Keys outside the span are dead.
+struct Sheet {
+  Span span;
+  i64 offset;
+};
+
+struct Part { i64 sheet, begin, end; };  // of a sheet's keys, or of its rows
+
+INLINE u32 rank_of(float logit) { return to_order(logit, __INT32_MAX__) ^ 0x80000000; }
+
+// Gathers a row's results and stores them a batch at a time.
+struct Results {
+  Call& call;
+  const Indexer& spec;
+  const Tile& tile;
+  i64 row, stored = 0, count = 0;
+  float logits[STORED_AT_ONCE];
+  i64 columns[STORED_AT_ONCE];
+
+  Results(Call& call, const Indexer& spec, const Tile& tile, i64 row)
+      : call(call), spec(spec), tile(tile), row(row) {}
+
+  void add(float logit, i64 column) {
+    logits[count] = logit, columns[count] = column;
+    if (++count == STORED_AT_ONCE) flush();
+  }
+
+  void flush() {
+    if (count) spec.store(call, tile, row, stored, count, logits, columns);
+    stored += count, count = 0;
+  }
+};
+
+// The best `k` of a row: an exact radix select, a byte at a time. Every column outside [lo, hi)
+// scores `fill`, so those are counted without being visited.
+static void select_best(Results& results, const float* logits, i64 lo, i64 hi, i64 k) {
+  const i64 count = hi - lo, dead = results.spec.tiled.keys - count;
+  const float fill = results.spec.fill;
+  u32 least_kept = 0, known = 0;
+  i64 ties = k;  // how many of the best are still to be found among those that match so far
+  for (int shift = 24; shift >= 0; known |= 255u << shift, shift -= 8) {
+    i64 tally[256] = {};
+    for (i64 j = 0; j < count; j++)
+      if (const u32 rank = rank_of(logits[j]); (rank & known) == least_kept)
+        tally[rank >> shift & 255]++;
+    if ((rank_of(fill) & known) == least_kept) tally[rank_of(fill) >> shift & 255] += dead;
+    u32 digit = 255;
+    for (; digit && tally[digit] < ties; digit--) ties -= tally[digit];
+    least_kept |= digit << shift;
+  }
+  const auto keeps = [&](float logit) {
+    return rank_of(logit) > least_kept || (rank_of(logit) == least_kept && ties-- > 0);
+  };
+  for (i64 j = 0; j < count; j++)
+    if (keeps(logits[j])) results.add(logits[j], lo + j);
+  for (i64 j = 0; j < dead && keeps(fill); j++) results.add(fill, j < lo ? j : j + count);
+}
+
+static void store_row(Call& call, const Indexer& spec, const Span& span, i64 r,
+                      const float* logits) {
+  Results results(call, spec, span.tile, span.tile.first + r);
+  if (spec.rank >= 0) select_best(results, logits, span.lo, span.hi, spec.rank);
+  else
+    for (i64 key = 0; key < spec.tiled.keys; key++)
+      results.add(span.lo <= key && key < span.hi ? logits[key - span.lo] : spec.fill, key);
+  results.flush();
+}
+
+static void score_part(Scorer& scorer, float fill, const Span& span, const Part& part,
+                       float* logits) {
+  const i64 length = span.hi - span.lo;
+  if (!scorer.start(span.tile, 1)) return;
+  for (i64 begin = part.begin; begin < part.end && !failed(scorer.call); begin += KEYS) {
+    const i64 end = least(begin + KEYS, part.end);
+    const i64 count = scorer.score(span.tile, 0, begin, end) ? scorer.keys.count : 0;
+    for (i64 r = 0; r < span.tile.rows; r++) {
+      float* row = logits + r * length;
+      if (count < end - begin)
+        for (i64 key = begin; key < end; key++) row[key - span.lo] = fill;
+      for (i64 j = 0; j < count; j++) row[scorer.keys.key[j] - span.lo] = scorer.results[r * KEYS + j];
+    }
+  }
+}
+
+struct NoScratch { NoScratch(Arena&) {} };
+
+static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheets, i64 held) {
+  const Tiled& tiled = spec.tiled;
+  const i64 threads = threads_for(call, held * (tiled.heads * dot_widths(tiled) + 64));
+  List<Part> by_keys, by_rows;
+  i64 height = 0, one = 1;
+  for (i64 i = 0; i < sheets.count; i++) {
+    const Span& span = sheets[i].span;
+    const i64 step = round_up(most(8 * KEYS, held / (16 * threads * span.tile.rows)), KEYS);
+    for (i64 key = span.lo; key < span.hi; key += step)
+      by_keys.push(call, {i, key, least(key + step, span.hi)});
+    for (i64 r = 0; r < span.tile.rows; r++) by_rows.push(call, {i, r, r + 1});
+    height = most(height, span.tile.rows);
+  }
+  const Memory memory(call, 4 * held);
+  const auto score = [&](Scorer& scorer, i64 i) {
+    const Sheet& sheet = sheets[by_keys[i].sheet];
+    score_part(scorer, spec.fill, sheet.span, by_keys[i], memory.as<float>() + sheet.offset);
+  };
+  const auto store = [&](NoScratch&, i64 i) {
+    const auto& [span, offset] = sheets[by_rows[i].sheet];
+    const i64 r = by_rows[i].begin;
+    store_row(call, spec, span, r, memory.as<float>() + offset + r * (span.hi - span.lo));
+  };
+  for_each_task<Scorer>(call, threads, by_keys.count, score, call, tiled, height, one, one);
+  for_each_task<NoScratch>(call, threads, by_rows.count, store);
+}
+
+// One row's logits are held even if the workspace is smaller than that.
+EXPORT void skeleton(Call& call, const Indexer& spec) {
+  const Tiled& tiled = spec.tiled;
+  if (!spec.rank || !tiled.keys) return;
+  const i64 room = least(call.workspace, LOGITS_HELD * call.threads) / 4;
+  List<Span> spans;
+  cut_tiles(call, tiled, most(1, TILE_LINES / most(tiled.heads, 4)), room, spans);
+  List<Sheet> sheets;
+  i64 held = 0;
+  for (Span span : spans)
+    for (i64 member = 0; member < tiled.siblings && !failed(call); member++, span.tile.point++) {
+      const i64 area = span.tile.rows * (span.hi - span.lo);
+      if (held && held + area > room) run_sheets(call, spec, sheets, held), sheets.count = held = 0;
+      sheets.push(call, {span, held});
+      held += area;
+    }
+  run_sheets(call, spec, sheets, held);
+}

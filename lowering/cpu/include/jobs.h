@@ -1,0 +1,33 @@
+// The skeleton of a scatter: independent tasks, dealt to threads in ranges.
+#pragma once
+#include "prelude.h"
+
+struct Job {
+  void (*run)(Call&, i64 begin, i64 end);
+  i64 tasks, elements;  // `elements` in all the tasks together
+};
+
+struct Crew {
+  Call& call;
+  const Job* jobs;
+  i64 count, parts, next;
+};
+
+static void work_through(void* data) {
+  Crew& crew = *(Crew*)data;
+  while (!failed(crew.call)) {
+    const i64 turn = __atomic_fetch_add(&crew.next, 1, __ATOMIC_RELAXED);
+    if (turn >= crew.count * crew.parts) return;
+    const Job& job = crew.jobs[turn / crew.parts];
+    const i64 share = ceil_div(job.tasks, crew.parts), begin = turn % crew.parts * share;
+    if (begin < job.tasks && job.elements) job.run(crew.call, begin, least(begin + share, job.tasks));
+  }
+}
+
+__attribute__((noinline)) static void run_jobs(Call& call, const Job* jobs, i64 count) {
+  i64 elements = 0;
+  for (i64 i = 0; i < count; i++) elements += jobs[i].elements;
+  const i64 threads = threads_for(call, 16 * elements);
+  Crew crew{call, jobs, count, threads > 1 ? 4 * threads : 1, 0};
+  run_on(call, threads, work_through, &crew);
+}

@@ -1,0 +1,160 @@
+// What every kernel includes. No standard header is read: they would take longer than the kernel.
+#pragma once
+
+typedef __INT8_TYPE__ i8;
+typedef __INT16_TYPE__ i16;
+typedef __INT32_TYPE__ i32;
+typedef __INT64_TYPE__ i64;
+typedef __UINT8_TYPE__ u8;
+typedef __UINT16_TYPE__ u16;
+typedef __UINT32_TYPE__ u32;
+typedef __UINT64_TYPE__ u64;
+
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#define INF __builtin_inff()
+
+enum Fault : i64 { NO_FAULT, BAD_INDEX, NO_MEMORY };
+
+// One launch, filled in by launch.py. Every field is 64 bits wide.
+struct Call {
+  i64 fault, value, size;
+  void (*fork)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+  void (*skeleton)(Call&, const void* spec);
+  i64 threads, workspace;
+  i64 arg[];  // data pointers and sizes
+};
+
+INLINE bool failed(const Call& call) { return __atomic_load_n(&call.fault, __ATOMIC_RELAXED); }
+
+// The first fault wins. Its details are read only after the threads have joined.
+__attribute__((cold, noinline)) static void fail(Call& call, Fault fault, i64 value, i64 size) {
+  i64 none = NO_FAULT;
+  if (__atomic_compare_exchange_n(&call.fault, &none, fault, false, __ATOMIC_RELAXED,
+                                  __ATOMIC_RELAXED))
+    call.value = value, call.size = size;
+}
+
+// Zeroed memory that starts on a cache line and lasts as long as its scope.
+struct Memory {
+  void* block;
+  Memory(Call& call, i64 bytes) : block(__builtin_calloc(bytes + 64, 1)) {
+    if (!block) fail(call, NO_MEMORY, bytes, 0);
+  }
+  Memory(const Memory&) = delete;
+  ~Memory() { __builtin_free(block); }
+  template <class T>
+  T* as() const { return (T*)(((u64)block + 63) & -64); }
+};
+
+// Integers
+
+INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 d) { return (a + d - 1) / d; }
+INLINE i64 round_up(i64 a, i64 d) { return ceil_div(a, d) * d; }
+INLINE i64 floor_div(i64 a, i64 d) { return a / d - (a % d < 0); }
+INLINE i64 floor_mod(i64 a, i64 d) { return a % d + (a % d < 0 ? d : 0); }
+INLINE i64 shift_left(i64 a, i64 by) { return (u64)by < 64 ? (u64)a << by : 0; }
+INLINE i64 shift_right(i64 a, i64 by) { return a >> ((u64)by < 64 ? by : 63); }
+
+// Threads
+
+// A thread is woken only for about this many multiply-adds, or a sixteenth as many stores.
+constexpr i64 WORK_PER_THREAD = 1 << 18;
+
+INLINE i64 threads_for(const Call& call, i64 work) {
+  return most(1, least(call.threads, work / WORK_PER_THREAD));
+}
+
+INLINE void run_on(Call& call, i64 threads, void (*body)(void*), void* data) {
+  threads > 1 ? call.fork(body, data, threads, 0) : body(data);
+}
+
+// Floats. All of these are free of branches, so that loops over them vectorise.
+
+INLINE u32 to_bits(float x) { u32 b; __builtin_memcpy(&b, &x, 4); return b; }
+INLINE float from_bits(u32 b) { float x; __builtin_memcpy(&x, &b, 4); return x; }
+INLINE float nan_min(float a, float b) { return (a < b) | (a != a) ? a : b; }
+INLINE float nan_max(float a, float b) { return (a > b) | (a != a) ? a : b; }
+
+// Integers that sort as the floats do; `nan` says where NaN goes. Compilers vectorise an integer
+// maximum, but not a float one.
+INLINE i32 to_order(float x, i32 nan) {
+  const i32 b = to_bits(x);
+  return x != x ? nan : b ^ (b >> 31 & 0x7fffffff);
+}
+INLINE float from_order(i32 b) { return from_bits(b ^ (b >> 31 & 0x7fffffff)); }
+
+// exp(r) for |r| <= ln(2) / 2, to within a rounding, for a float or a vector of them.
+template <class T>
+INLINE T exp_near_zero(T r) {
+  const T high = ((r * (1.f / 5040) + 1.f / 720) * r + 1.f / 120) * r + 1.f / 24;
+  return (((high * r + 1.f / 6) * r + .5f) * r + 1.f) * r + 1.f;
+}
+
+// Adding ROUNDER leaves the nearest integer in a float's low bits. LN2_HIGH has so few bits that
+// its product with that integer is exact.
+constexpr float ROUNDER = 0x1.8p23f, LOG2_E = 1.44269504f;
+constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 1.42860682e-6f;
+
+INLINE float simd_exp(float x) {
+  x = x < -104.f ? -104.f : x > 89.f ? 89.f : x;
+  const float shifted = x * LOG2_E + ROUNDER, n = shifted - ROUNDER;
+  const i32 whole = to_bits(shifted) - to_bits(ROUNDER), half = whole >> 1;
+  const float near = exp_near_zero(x - n * LN2_HIGH - n * LN2_LOW);
+  return near * from_bits(u32(half + 127) << 23) * from_bits(u32(whole - half + 127) << 23);
+}
+
+INLINE float simd_tanh(float x) {
+  // Near zero the closed form cancels, and a few levels of the continued fraction are exact.
+  const float a = __builtin_fabsf(x), s = x * x, e = simd_exp(a > 10.f ? 20.f : a + a);
+  const float above = a < .75f ? a * ((s + 105.f) * s + 945.f) : e - 1.f;
+  const float below = a < .75f ? (15.f * s + 420.f) * s + 945.f : e + 1.f;
+  return __builtin_copysignf(above / below, x);
+}
+
+// Narrow floats, held as their bits. Rounding is to nearest, ties to even, as in eager.
+
+INLINE float from_bfloat16(u32 b) { return from_bits(b << 16); }
+INLINE u16 to_bfloat16(float x) {
+  const u32 b = to_bits(x);
+  return x != x ? 0x7fc0 : (b + 0x7fff + (b >> 16 & 1)) >> 16;
+}
+
+// A sign, an exponent and MANTISSA bits. TOP is the largest finite code; OVER is the code of any
+// greater number, and ENDLESS that of infinity. A format whose NAN is SIGN has no negative zero.
+template <u32 SIGN, int MANTISSA, int BIAS, i32 TOP, u32 NAN, u32 OVER, u32 ENDLESS>
+struct Format {
+  static constexpr int DROP = 23 - MANTISSA;
+  static constexpr u32 REBIAS = u32(127 - BIAS) << 23;
+  // The float whose last bit weighs as much as the least subnormal.
+  static constexpr u32 GRID = REBIAS + (u32(DROP + 1) << 23);
+
+  INLINE float decode(u32 b) {
+    const i32 code = b & (SIGN - 1);
+    const u32 subnormal = to_bits(from_bits(GRID + code) - from_bits(GRID));
+    u32 wide = code < 1 << MANTISSA ? subnormal : (u32(code) << DROP) + REBIAS;
+    if (NAN == SIGN) wide = b == NAN ? 0x7fc00000 : wide;
+    else wide = code > TOP ? u32(code) << DROP | 0x7f800000 : wide;
+    return from_bits(wide | (b & SIGN) * (0x80000000 / SIGN));
+  }
+
+  INLINE u32 encode(float x) {
+    const i32 a = to_bits(x) & 0x7fffffff;
+    const u32 normal = (a - REBIAS + (1 << (DROP - 1)) - 1 + (a >> DROP & 1)) >> DROP;
+    const u32 subnormal = to_bits(from_bits(a) + from_bits(GRID)) - GRID;
+    i32 code = a < i32(REBIAS + (1 << 23)) ? subnormal : normal;
+    code = code > TOP ? OVER : code;
+    if (OVER != ENDLESS) code = a == 0x7f800000 ? ENDLESS : code;
+    if (NAN != ENDLESS || NAN != OVER) code = a > 0x7f800000 ? NAN : code;
+    const u32 sign = to_bits(x) / (0x80000000 / SIGN) & SIGN;
+    return NAN == SIGN && code == 0 ? 0 : code | sign;
+  }
+};
+
+INLINE float from_e8m0(u32 b) { return from_bits(b << 23 | (b == 0 || b == 255 ? 1 << 22 : 0)); }
+INLINE u8 to_e8m0(float x) {
+  const u32 a = to_bits(x) & 0x7fffffff;
+  return a >= 0x7f800000 ? 255 : a == 1 << 22 ? 0 : (a + (1 << 22)) >> 23;
+}

@@ -1,0 +1,137 @@
+// Dot products of a tile's query lines with up to KEYS keys. A line is one head of one row.
+#pragma once
+#include "simd.h"
+
+// From this many lines on, widening the keys once and multiplying matrices is the quicker way.
+constexpr i64 MANY_LINES = WIDE * 3 / 4;
+
+// Rows of floats are padded to whole register blocks, and kept off a power of two so that a
+// column of them spreads over the cache's sets.
+INLINE i64 pitch_for(i64 width) { return round_up(width, WIDE) + 16; }
+
+// Hands out parts of one allocation. With no memory it only adds up their sizes.
+struct Arena {
+  char* base = nullptr;
+  i64 used = 0;
+  template <class T>
+  T* take(i64 count) {
+    const i64 at = used;
+    used += round_up(count * sizeof(T), 64);
+    return (T*)((u64)base + at);
+  }
+};
+
+// Runs `body(scratch, task)` for every task, with one Scratch(arena, arguments...) for each thread.
+template <class Scratch, class Body, class... Arguments>
+static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Arguments&... arguments) {
+  i64 next = 0;
+  auto worker = [&] {
+    Arena sizes;
+    Scratch{sizes, arguments...};
+    const Memory memory(call, sizes.used);
+    Arena arena{memory.as<char>()};
+    Scratch scratch{arena, arguments...};
+    for (i64 task; !failed(call) && (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;)
+      body(scratch, task);
+  };
+  if (tasks)
+    run_on(call, least(threads, tasks), [](void* f) { (*(decltype(worker)*)f)(); }, &worker);
+}
+
+// The rows of one operand for the keys in hand: where they lie, or widened into a panel.
+struct Panel {
+  const Operand* operand;
+  i64 pitch;
+  float* floats;  // [KEYS][pitch]; the padding stays zero
+  const void* row[KEYS];
+
+  void lay_out(Arena& arena, const Operand& source) {
+    operand = &source, pitch = pitch_for(source.width), floats = arena.take<float>(KEYS * pitch);
+  }
+
+  bool in_place(i64 lines) const {
+    return lines < MANY_LINES && operand->storage != COMPUTED && operand->width % WIDE == 0;
+  }
+
+  Storage storage(i64 lines) const { return in_place(lines) ? operand->storage : FLOAT32; }
+
+  bool read(Call& call, const Tile& tile, const Keys& keys, i64 lines) {
+    operand->read(call, tile, keys, operand->storage == COMPUTED ? (void*)floats : row, pitch);
+    if (failed(call)) return false;
+    if (!in_place(lines))
+      for (i64 j = 0; j < keys.count; j++) {
+        if (operand->storage != COMPUTED) widen(row[j], floats + j * pitch);
+        row[j] = floats + j * pitch;
+      }
+    for (i64 j = keys.count; j % 4; j++) row[j] = row[0];
+    return true;
+  }
+
+  void widen(const void* from, float* to) const {
+    const i64 width = operand->width;
+    if (operand->storage == FLOAT32) return (void)__builtin_memcpy(to, from, 4 * width);
+#pragma omp simd
+    for (i64 d = 0; d < width; d++) to[d] = from_bfloat16(((const u16*)from)[d]);
+  }
+};
+
+// One dot of a spec, for up to `group` tiles of equal height at a time.
+struct Multiplier {
+  const Dot* dot;
+  Panel keys;
+  i64 stride;      // between the tiles of a group
+  float* queries;  // few lines: [line][pitch]; many: [line / WIDE][pitch][WIDE]
+  float* staging;
+
+  void lay_out(Arena& arena, const Dot& source, i64 lines, i64 group) {
+    dot = &source;
+    keys.lay_out(arena, source.key);
+    stride = (lines < MANY_LINES ? lines : round_up(lines, WIDE)) * keys.pitch;
+    queries = arena.take<float>(group * stride);
+    staging = arena.take<float>(stride);
+  }
+
+  void read_queries(Call& call, const Tile& tile, i64 lines, i64 member) {
+    const i64 pitch = keys.pitch, width = dot->key.width;
+    float* own = queries + member * stride;
+    dot->query(call, tile, staging, pitch);
+    if (lines >= MANY_LINES) {
+      for (i64 i = 0; i < lines; i += WIDE)
+        transpose(staging + i * pitch, pitch, WIDE, width, own + i * pitch, WIDE);
+      return;
+    }
+    __builtin_memcpy(own, staging, 4 * lines * pitch);
+    if (keys.storage(lines) == BFLOAT16)
+      for (i64 i = 0; i < lines; i++) deal(own + i * pitch, width, false);
+  }
+
+  // out[key][:WIDE] for the lines from `line` on, when there are many.
+  __attribute__((noinline)) void strip(i64 member, i64 line, i64 count, float* out,
+                                       i64 out_pitch) const {
+    const i64 pitch = keys.pitch, width = dot->key.width;
+    const float* own = queries + member * stride + line * pitch;
+    const auto query = [=](i64 d) { return load_pair<FLOAT32>(own, d * WIDE); };
+    for (i64 j = 0; j < count; j += TALL)
+      multiply_block<TALL, false>(keys.floats + j * pitch, pitch, query, width,
+                                  out + j * out_pitch, out_pitch);
+  }
+
+  // out[line][KEYS], with room for the lines rounded up to WIDE.
+  void multiply(i64 member, i64 lines, i64 count, float* out) const {
+    if (lines >= MANY_LINES) {
+      alignas(64) float by_key[KEYS * WIDE];
+      for (i64 i = 0; i < lines; i += WIDE) {
+        strip(member, i, round_up(count, 4), by_key, WIDE);
+        transpose(by_key, WIDE, count, WIDE, out + i * KEYS, KEYS);
+      }
+      return;
+    }
+#define BY_HEIGHT(f, S) {f<1, S>, f<2, S>, f<3, S>, f<4, S>}
+    static constexpr decltype(&dot_rows<1, FLOAT32>) kernels[][4] = {
+        BY_HEIGHT(dot_rows, FLOAT32), BY_HEIGHT(dot_rows, BFLOAT16)};
+    for (i64 i = 0; i < lines; i += 4)
+      kernels[keys.storage(lines) - FLOAT32][least(lines - i, 4) - 1](
+          queries + member * stride + i * keys.pitch, keys.pitch, keys.row, count, dot->key.width,
+          out + i * KEYS);
+  }
+};

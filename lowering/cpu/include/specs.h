@@ -1,0 +1,74 @@
+// What a generated kernel hands to its skeleton: extents, and its expressions as functions.
+// A function that meets a bad index records it in the Call and returns at once.
+#pragma once
+#include "prelude.h"
+
+// Keys are visited this many at a time: a multiple of every vector width and register block.
+constexpr i64 KEYS = 48;
+
+// Neighbouring valid rows that share their keys. `point` and `first` are flat indices.
+struct Tile { i64 point, run, first, rows; };
+struct Bounds { i64 valid, run, lo, hi; };
+
+// The keys that are live for some row of a tile.
+struct Keys {
+  i64 count, key[KEYS];
+  const i32* live;  // [row][pitch]; zero past `count`
+  i64 pitch;        // zero when every row has the same keys
+};
+
+// An operand that lies in memory as a contiguous row is read in place.
+enum Storage { COMPUTED, FLOAT32, BFLOAT16, FLOAT16 };
+
+struct Operand {
+  i64 width;
+  Storage storage;
+  // Writes one pointer for each key, or if COMPUTED, floats as [key][pitch].
+  void (*read)(Call&, const Tile&, const Keys&, void* out, i64 pitch);
+};
+
+struct Dot {
+  void (*query)(Call&, const Tile&, float* out, i64 pitch);  // [row][head][pitch]
+  Operand key;
+};
+
+struct Tiled {
+  i64 points, siblings;  // the batch; each `siblings` points in a row have the same bounds
+  i64 rows, heads, keys, dot_count;
+  const Dot* dots;
+  void (*bounds)(Call&, i64 point, i64 row, Bounds&);
+  // Sets out[key - start] for keys in [lo, hi). Null when the bounds are the whole mask.
+  void (*live)(Call&, const Tile&, i64 row, i64 start, i64 lo, i64 hi, i32* out);
+  // From planes of dots, [row][head][KEYS], to planes of results, [row][KEYS].
+  void (*score)(Call&, const Tile&, const Keys&, const float* dots, float* out, i64 plane);
+};
+
+// Result plane 0 is the score. A factor's plane is given by number, or as 0 if the factor is 1.
+struct Attention {
+  Tiled tiled;
+  Operand value;
+  i64 shared;  // the dot whose key is also the value, or -1
+  i64 planes, weight_plane, sum_count;
+  const i64* sum_planes;
+  void (*store)(Call&, const Tile&, i64 row, const float* mixed, const float* peak_and_sums);
+};
+
+struct Indexer {
+  Tiled tiled;
+  float fill;
+  i64 rank;  // -1 if every logit is stored
+  void (*store)(Call&, const Tile&, i64 row, i64 first, i64 count, const float* logits,
+                const i64* columns);
+};
+
+// One product of an expansion. Its Dot has the weight's columns as rows, and the rows as keys.
+struct Product {
+  Dot dot;
+  i64 columns, inner;  // a call of `store` stays within one stretch of `inner` columns
+  void (*store)(Call&, i64 row, i64 first, i64 count, const float* values);
+};
+
+struct Expand {
+  i64 rows, product_count;
+  const Product* products;
+};

@@ -1,0 +1,144 @@
+// What attention and the indexer share: cutting rows into tiles, finding live keys, scoring them.
+#pragma once
+#include "products.h"
+
+// A growing array of plain structs.
+template <class T>
+struct List {
+  T* items = nullptr;
+  i64 count = 0, room = 0;
+  List() = default;
+  List(const List&) = delete;
+  ~List() { __builtin_free(items); }
+  T& operator[](i64 i) const { return items[i]; }
+  T* begin() const { return items; }
+  T* end() const { return items + count; }
+  void push(Call& call, const T& item) {
+    if (count == room) {
+      const i64 wanted = most(64, 2 * room);
+      void* grown = __builtin_realloc(items, wanted * sizeof(T));
+      if (!grown) return fail(call, NO_MEMORY, wanted * sizeof(T), 0);
+      items = (T*)grown, room = wanted;
+    }
+    items[count++] = item;
+  }
+};
+
+// A tile of the first of its siblings, and the range that covers the keys of all its rows.
+struct Span {
+  Tile tile;
+  i64 lo, hi;
+};
+
+// Tiles of at most `height` rows. A row joins its neighbours only while the tile's range, over all
+// its rows, stays under `area` and not much more than what the rows need.
+static void cut_tiles(Call& call, const Tiled& spec, i64 height, i64 area, List<Span>& spans) {
+  for (i64 point = 0; point < spec.points; point += spec.siblings) {
+    Span open{};
+    i64 needed = 0;
+    for (i64 row = 0; row < spec.rows; row++) {
+      Bounds own{};
+      spec.bounds(call, point, row, own);
+      if (failed(call)) return;
+      if (own.lo >= own.hi) own.lo = own.hi = 0;
+      const i64 lo = !open.hi ? own.lo : !own.hi ? open.lo : least(open.lo, own.lo);
+      const i64 hi = most(open.hi, own.hi), rows = open.tile.rows + 1;
+      needed += own.hi - own.lo;
+      const bool fits = rows <= height && rows * (hi - lo) <= least(area, 4 * (needed + rows * KEYS));
+      if (own.valid && open.tile.rows && own.run == open.tile.run && fits) {
+        open.tile.rows = rows, open.lo = lo, open.hi = hi;
+        continue;
+      }
+      if (open.tile.rows) spans.push(call, open);
+      open = {{point, own.run, row, own.valid}, own.lo, own.hi};
+      needed = own.hi - own.lo;
+    }
+    if (open.tile.rows) spans.push(call, open);
+  }
+}
+
+// One thread's means to score tiles of up to `height` rows, `group` siblings at a time.
+struct Scorer {
+  Call& call;
+  const Tiled& spec;
+  i64 plane;
+  Multiplier* multipliers;
+  Bounds* bounds;
+  i32* live;
+  float *dots, *results;
+  i64 common_lo = 0, common_hi = 0;  // the keys within the bounds of every row
+  Keys keys{};
+
+  Scorer(Arena& arena, Call& call, const Tiled& spec, i64 height, i64 group, i64 planes)
+      : call(call), spec(spec), plane(round_up(height * most(spec.heads, 1), WIDE) * KEYS) {
+    multipliers = arena.take<Multiplier>(spec.dot_count);
+    for (i64 i = 0; i < spec.dot_count; i++) {
+      Multiplier unused;
+      (arena.base ? multipliers[i] : unused).lay_out(arena, spec.dots[i], height * spec.heads, group);
+    }
+    bounds = arena.take<Bounds>(height);
+    live = arena.take<i32>(height * KEYS);
+    dots = arena.take<float>(spec.dot_count * plane);
+    results = arena.take<float>(planes * plane);
+  }
+
+  // Takes up a tile and the `group - 1` siblings after it.
+  bool start(Tile tile, i64 group) {
+    common_lo = 0, common_hi = spec.keys;
+    for (i64 r = 0; r < tile.rows; r++) {
+      spec.bounds(call, tile.point, tile.first + r, bounds[r]);
+      common_lo = most(common_lo, bounds[r].lo), common_hi = least(common_hi, bounds[r].hi);
+    }
+    for (i64 member = 0; member < group && spec.heads; member++, tile.point++)
+      for (i64 i = 0; i < spec.dot_count; i++)
+        multipliers[i].read_queries(call, tile, tile.rows * spec.heads, member);
+    return !failed(call);
+  }
+
+  // Lists the keys of [begin, end), at most KEYS, that are live for some row.
+  void find_keys(const Tile& tile, i64 begin, i64 end) {
+    keys.live = live;
+    if (!spec.live && common_lo <= begin && end <= common_hi) {
+      keys.count = end - begin, keys.pitch = 0;
+#pragma omp simd
+      for (i32 j = 0; j < KEYS; j++) keys.key[j] = begin + j, live[j] = j < i32(end - begin);
+      return;
+    }
+    i32 wanted[KEYS] = {};
+    __builtin_memset(live, 0, 4 * tile.rows * KEYS);
+    for (i64 r = 0; r < tile.rows; r++) {
+      const i64 lo = most(begin, bounds[r].lo), hi = least(end, bounds[r].hi);
+      i32* own = live + r * KEYS;
+      if (lo >= hi) continue;
+      if (spec.live) spec.live(call, tile, tile.first + r, begin, lo, hi, own);
+      else for (i64 key = lo; key < hi; key++) own[key - begin] = 1;
+#pragma omp simd
+      for (i64 j = 0; j < KEYS; j++) wanted[j] |= own[j];
+    }
+    keys.count = 0, keys.pitch = KEYS;
+    for (i64 j = 0; j < KEYS; j++)
+      if (wanted[j]) keys.key[keys.count++] = begin + j;
+    if (!keys.count || keys.key[keys.count - 1] == begin + keys.count - 1) return;
+    for (i32* own = live; own < live + tile.rows * KEYS; own += KEYS)
+      for (i64 j = 0; j < KEYS; j++) own[j] = j < keys.count && own[keys.key[j] - begin];
+  }
+
+  // Fills `keys` and `results`. False if no key is live, or on a fault.
+  bool score(const Tile& tile, i64 member, i64 begin, i64 end) {
+    find_keys(tile, begin, end);
+    if (!keys.count || failed(call)) return false;
+    const i64 lines = tile.rows * spec.heads;
+    for (i64 i = 0; i < spec.dot_count; i++) {
+      if (!multipliers[i].keys.read(call, tile, keys, lines)) return false;
+      multipliers[i].multiply(member, lines, keys.count, dots + i * plane);
+    }
+    spec.score(call, tile, keys, dots, results, plane);
+    return !failed(call);
+  }
+};
+
+INLINE i64 dot_widths(const Tiled& spec) {
+  i64 total = 0;
+  for (i64 i = 0; i < spec.dot_count; i++) total += spec.dots[i].key.width;
+  return total;
+}

@@ -1,0 +1,44 @@
+"""Calling a built kernel: the `Call` struct of prelude.h, and its faults as exceptions."""
+
+from __future__ import annotations
+
+import array
+import ctypes
+from collections.abc import Sequence
+
+import torch
+
+from compile_paged.lowering import Kernel
+from compile_paged.lowering.cpu import toolchain
+from compile_paged.lowering.cpu.printer import Code
+
+_BAD_INDEX, _NO_MEMORY = 1, 2
+
+
+def _address(function: ctypes._CFuncPtr) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
+    """`skeleton` names a header, which is built once for all the kernels that use it."""
+    run = toolchain.library(code.text()).kernel
+    run.argtypes, run.restype = [ctypes.c_void_p], None
+    driver = 0
+    if skeleton:
+        driver = _address(toolchain.library(f'#include "{skeleton}"\n', contract=True).skeleton)
+    # Torch's own OpenMP runtime, whichever compiler built the kernel: a second pool of spinning
+    # threads would fight the first. GNU, LLVM and Intel runtimes all have this entry point.
+    fork = _address(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
+    slots = list(code.arguments)
+
+    def launch(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+        call = array.array("q", (0, 0, 0, fork, driver, torch.get_num_threads(), workspace))
+        call.extend([buffers[i].data_ptr() if op == "buffer" else sizes[i] for op, i in slots])
+        run(call.buffer_info()[0])
+        fault, value, size = call[:3]
+        if fault == _BAD_INDEX:
+            raise IndexError(f"index {value} is out of bounds for a dimension with size {size}")
+        if fault == _NO_MEMORY:
+            raise MemoryError(f"a fused CPU kernel could not allocate {value} bytes")
+
+    return launch

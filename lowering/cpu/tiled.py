@@ -1,0 +1,192 @@
+"""Attention and the indexer, as the functions that their skeletons call (see specs.h)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from compile_paged.ir import scalar, spec
+from compile_paged.ir.expr import TRUE, Expr, find
+from compile_paged.lowering.cpu import formats, operands
+from compile_paged.lowering.cpu.printer import Code, outermost
+
+_SCORE = "const Keys& keys, const float* dots, float* out, i64 plane"
+
+
+class _Tiles:
+    """Prints what both kinds have in common: bounds, the mask and the operands of the dots."""
+
+    def __init__(self, step: spec.Tiled, head: Expr | None) -> None:
+        self.step, self.head, self.code = step, head, Code("specs.h", exact=False)
+        token = step.runs.token if step.runs else None
+        bounds = (step.valid, step.lo, step.hi, *spec.expressions(step.runs))
+        self.siblings = [v for v in step.batch if not any(v in e.free for e in bounds)]
+        self.batch = [*(v for v in step.batch if v not in self.siblings), *self.siblings]
+        self.rows = sorted(step.rows, key=lambda v: v is not token)
+        self._bounds()
+        if step.live is not TRUE:
+            self._live()
+        self.dots = [
+            (
+                operands.queries(self.code, self.bind_tile, self.rows, head, dot.axis, dot.q),
+                operands.keyed(self.code, self.bind_tile, [step.key], dot.axis, dot.k),
+            )
+            for dot in step.dots
+        ]
+
+    def bind_tile(self) -> None:
+        self.code.unflatten(self.batch, "tile.point")
+        if self.step.runs:
+            self.code.bind(spec.RUN_VALUE, "tile.run")
+
+    @contextmanager
+    def function(self, name: str, parameters: str) -> Iterator[None]:
+        with self.code.function(name, f"const Tile& tile, {parameters}"):
+            self.bind_tile()
+            yield
+
+    def _bounds(self) -> None:
+        code, step = self.code, self.step
+        with code.function("bounds", "i64 point, i64 row, Bounds& out"):
+            code.unflatten(self.batch, "point")
+            code.unflatten(self.rows, "row")
+            with code.when(step.valid):
+                run = code.value(step.runs.value) if step.runs else "0"
+                code.bind(spec.RUN_VALUE, run)
+                code.line(f"out = {{true, {run}, {code.value(step.lo)}, {code.value(step.hi)}}};")
+
+    def _live(self) -> None:
+        code, live = self.code, self.step.live
+        with self.function("live", "i64 row, i64 start, i64 lo, i64 hi, i32* out"):
+            code.unflatten(self.rows, "row")
+            code.hoist(*(c for c in scalar.conjuncts(live) if not find("index", c)))
+            with code.count("lo", "hi") as key:
+                code.bind(self.step.key, key)
+                with code.when(live):
+                    code.line(f"out[{key} - start] = 1;")
+
+    @contextmanager
+    def scoring(self, *results: Expr) -> Iterator[str]:
+        """The loop over a tile's rows, after what the keys alone decide has been put in arrays."""
+        code, key = self.code, self.step.key
+        with self.function("score", _SCORE):
+            code.hoist(*results)
+            by_key = outermost(results, lambda e: code.bound(e.free - {key}))
+            self.staged = {e: code.name("staged") for e in by_key if key in e.free}
+            for e, name in self.staged.items():
+                code.line(f"{formats.computed(e.dtype)} {name}[KEYS] = {{}};")
+            if self.staged:
+                with code.count("0", "keys.count") as j:
+                    code.bind(key, f"keys.key[{j}]")
+                    for e, name in self.staged.items():
+                        code.line(f"{name}[{j}] = {code.value(e)};")
+            with code.count("0", "tile.rows") as r:
+                code.unflatten(self.rows, f"tile.first + {r}")
+                code.line(f"const i32* alive = keys.live + {r} * keys.pitch;")
+                yield r
+
+    @contextmanager
+    def each_key(self, line: str, *results: Expr) -> Iterator[str]:
+        """Runs over all KEYS lanes, dead ones too, unless something is read for a row and a key."""
+        code = self.code
+        code.hoist(*results)
+        with code.count("0", "KEYS", simd="") as j, ExitStack() as stack:
+            for e, name in self.staged.items():
+                code.bind(e, f"{name}[{j}]")
+            used = frozenset().union(*(e.free for e in results))
+            for i in range(len(self.dots)):
+                if spec.dot_slot(i) in used:
+                    code.bind(spec.dot_slot(i), f"dots[{i} * plane + ({line}) * KEYS + {j}]")
+            reads = outermost(results, lambda e: code.bound([e]) or e.op in ("load", "index"))
+            if not code.bound(e for e in reads if e.free):
+                stack.enter_context(code.block(f"if (alive[{j}])"))
+            yield j
+
+    def struct(self) -> str:
+        code, step = self.code, self.step
+        extents = (
+            self.batch,
+            self.siblings,
+            self.rows,
+            [self.head] if self.head else [],
+            [step.key],
+        )
+        dots = code.array("Dot", [f"{{{query}, {key()}}}" for query, key in self.dots])
+        fields = [*(code.value(scalar.count(vs)) for vs in extents), str(len(self.dots)), dots]
+        return (
+            f"{{{', '.join(fields)}, bounds, {'nullptr' if step.live is TRUE else 'live'}, score}}"
+        )
+
+
+def attention(step: spec.Attention) -> Code:
+    tiles = _Tiles(step, None)
+    code, shared, value = tiles.code, -1, lambda: "{}"
+    if step.feature is not None and step.value is not None:
+        same = (i for i, d in enumerate(step.dots) if d.k is step.value and d.axis is step.feature)
+        if (shared := next(same, -1)) >= 0:
+            value = tiles.dots[shared][1]
+        else:
+            value = operands.keyed(code, tiles.bind_tile, [step.key], step.feature, step.value)
+
+    factors = list(dict.fromkeys(e for e in (step.weight, *step.sums) if e is not scalar.F1))
+    weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))
+    with tiles.scoring(step.score, *factors) as r:
+        for i, e in enumerate((step.score, *factors)):
+            result = f"out[{i} * plane + {r} * KEYS + {{}}]"
+            with tiles.each_key(r, e) as j:
+                code.line(f"{result.format(j)} = {code.value(e)};")
+            _mask(code, result, "0" if i else "-INF")
+
+    with tiles.function("store", "i64 row, const float* mixed, const float* peak_and_sums"):
+        code.unflatten(tiles.rows, "row")
+        for i, slot in enumerate((spec.PEAK, *map(spec.sum_slot, range(len(sums))))):
+            code.bind(slot, f"peak_and_sums[{i}]")
+        for store in step.outputs:
+            with code.loops(store.columns, store.buffer, store.address, store.value):
+                if step.feature in store.columns:
+                    code.bind(spec.MIXED, f"mixed[{code.value(step.feature)}]")
+                code.assign(store)
+
+    with code.entry():
+        planes = f"{1 + len(factors)}, {weight}, {len(sums)}, {code.array('i64', map(str, sums))}"
+        code.run_skeleton("Attention", tiles.struct(), value(), str(shared), planes, "store")
+    return code
+
+
+def _mask(code: Code, result: str, dead: str) -> None:
+    with code.count("0", "KEYS", simd="") as j:
+        kept = code.let("float", result.format(j))
+        code.line(f"{result.format(j)} = alive[{j}] ? {kept} : {dead};")
+
+
+def indexer(step: spec.Indexer) -> Code:
+    tiles = _Tiles(step, step.head)
+    code = tiles.code
+    with tiles.scoring(step.term, step.logit) as r:
+        code.line("float total[KEYS] = {};")
+        with code.loops([step.head], step.term, simd=None):
+            line = f"{r} * {code.value(step.head.extent)} + {code.value(step.head)}"
+            with tiles.each_key(line, step.term) as j:
+                code.line(f"total[{j}] += {code.value(step.term)};")
+        result = f"out[{r} * KEYS + {{}}]"
+        with tiles.each_key(r, step.logit) as j:
+            code.bind(spec.HEAD_SUM, f"total[{j}]")
+            code.line(f"{result.format(j)} = {code.value(step.logit)};")
+        _mask(code, result, code.value(step.fill))
+
+    with tiles.function(
+        "store", "i64 row, i64 first, i64 count, const float* logits, const i64* columns"
+    ):
+        code.unflatten(tiles.rows, "row")
+        code.hoist(*spec.expressions(step.outputs))
+        with code.count("0", "count") as i:
+            code.bind(step.rank or step.key, f"first + {i}")
+            code.bind(spec.LOGIT, f"logits[{i}]")
+            code.bind(spec.COLUMN, f"columns[{i}]")
+            for store in step.outputs:
+                code.assign(store)
+
+    with code.entry():
+        rank = code.value(step.rank.extent) if step.rank else "-1"
+        code.run_skeleton("Indexer", tiles.struct(), code.value(step.fill), rank, "store")
+    return code
