@@ -1,0 +1,171 @@
+"""The end of attention: outputs of whole units, and the merging of those that were split.
+
+A program leaves at most two partial results: in slot 0 for a unit that an earlier program began,
+and in slot 1 for one that it begins and later ones finish. Its record names the latter, and how
+many pieces it has. Pieces are merged in order, so results do not depend on timing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from compile_paged.ir.expr import FLOAT
+from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
+from compile_paged.lowering.triton import printer, products
+from compile_paged.lowering.triton.launch import Binary, Plan
+from compile_paged.lowering.triton.ranges import power_of_two
+from compile_paged.lowering.triton.scope import Scope
+from compile_paged.lowering.triton.source import Axis, Source
+from compile_paged.lowering.triton.tiles import Tile, Units
+from compile_paged.lowering.triton.tuning import AttentionConfig
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    height: int  # of the tiles that were split
+    rows: int  # that one program merges
+    pieces: int  # that it loads at a time
+    checks: bool
+
+
+def width(step: Attention) -> int:
+    return products.depth(step.feature, FLOAT) if step.feature else 1
+
+
+def _statistics(step: Attention) -> list[str]:
+    return ["peak", *(f"sum{i}" for i in range(len(step.sums)))]
+
+
+def reserve(plan: Plan, step: Attention, config: AttentionConfig, programs: int) -> None:
+    plan.reserve("records", 2 * programs)
+    plan.reserve("statistics", 2 * programs * config.rows * len(_statistics(step)))
+    plan.reserve("partials", 2 * programs * config.rows * width(step))
+
+
+def begin(source: Source) -> None:
+    source.emit(f"""
+        record = {source.region("records", torch.int32)} + 2 * tl.program_id(0)
+        split_unit = 0
+        split_into = 0
+    """)
+
+
+def end(source: Source) -> None:
+    source.emit("tl.store(record, split_unit)\ntl.store(record + 1, split_into)")
+
+
+def finish(tile: Tile, step: Attention, config: AttentionConfig) -> None:
+    """Takes `row_peak`, each `row_sum` and `row_mixed` of a piece."""
+    source, axis = tile.scope.source, Axis("row", config.rows)
+    if not config.balanced:
+        _outputs(tile.rows(axis), step, axis)
+        return
+    with source.block("if (at == begin) & (end <= limit)"):
+        _outputs(tile.rows(axis), step, axis)
+    with source.block("else"):
+        with source.block("if at == begin"):
+            source.emit("split_unit = unit\nsplit_into = (end - 1) // quota - begin // quota + 1")
+        names = _statistics(step)
+        source.emit(f"""
+            line = (2 * tl.program_id(0) + (at == begin).to(tl.int32)) * {config.rows} + {axis.lanes}
+            present = {axis.lanes} < {tile.count}
+        """)
+        for i, name in enumerate(names):
+            place = f"{source.region('statistics', FLOAT)} + line * {len(names)} + {i}"
+            source.emit(f"tl.store({place}, row_{name}, present)")
+        if step.feature:
+            place = f"line * {width(step)} + tl.arange(0, {width(step)})[None, :]"
+            source.emit(
+                f"tl.store({source.region('partials', FLOAT)} + {place}, row_mixed, present)"
+            )
+
+
+def _outputs(rows: Scope, step: Attention, axis: Axis) -> None:
+    rows.bind(PEAK, "row_peak", axis)
+    for i in range(len(step.sums)):
+        rows.bind(sum_slot(i), f"row_sum{i}", axis)
+    for output in step.outputs:
+        scope, axes = rows.child(), [axis]
+        if output.columns:
+            axes.append(Axis("feature", width(step), dim=1))
+            printer.lay(scope, output.columns[0], axes[1])
+            scope.bind(MIXED, "row_mixed", *axes)
+        printer.store(scope, output, *axes)
+
+
+def plan(
+    plan: Plan,
+    step: Attention,
+    tiles: AttentionConfig,
+    first: Binary,
+    programs: int,
+    units: int,
+    lanes: int,
+) -> None:
+    rows = power_of_two(plan.count(*step.rows), most=tiles.rows)
+    many = programs >= 8 * units  # so that a unit is likely to be in many pieces
+    block = 1 if many else min(rows, 4)
+    pieces = max(2, min(64 if many else 16, 8192 // (block * width(step))))
+    config = MergeConfig(tiles.rows, block, pieces, bool(first.source.faults))
+    blocks = rows // block
+    binary = plan.kernel(merge, step, config)
+    plan.launch(binary, programs * blocks, blocks=blocks, lanes=lanes, reporters=programs)
+
+
+def merge(source: Source, step: Attention, config: MergeConfig) -> None:
+    source.declare("blocks", "lanes")
+    source.options.update(num_warps=4)
+    source.follow()
+    source.emit(f"""
+        owner = tl.program_id(0) // blocks
+        record = {source.region("records", torch.int32)} + 2 * owner
+        unit = tl.load(record)
+        pieces = tl.load(record + 1)
+    """)
+    with source.block("if pieces > 0"):
+        tile = Units(step, config.height, 0, lockstep=True).open(Scope(source), "unit")
+        axis = Axis("row", config.rows)
+        source.emit(
+            f"row = tl.program_id(0) % blocks * {config.rows} + tl.arange(0, {config.rows})"
+        )
+        with source.block(f"if tl.program_id(0) % blocks * {config.rows} < {tile.count}"):
+            _combine(source, step, config, f"row < {tile.count}")
+            _outputs(tile.rows(axis, "row[:, None]"), step, axis)
+    if config.checks:
+        source.raise_faults()
+
+
+def _combine(source: Source, step: Attention, config: MergeConfig, present: str) -> None:
+    names, features = _statistics(step), width(step)
+    source.emit(f"row_peak = tl.full([{config.rows}, 1], -INF, tl.float32)")
+    for name in names[1:]:
+        source.emit(f"row_{name} = tl.full([{config.rows}, 1], 0, tl.float32)")
+    if step.feature:
+        source.emit(f"row_mixed = tl.full([{config.rows}, {features}], 0, tl.float32)")
+    with source.loop("merged", 0, "pieces", config.pieces):
+        source.emit(f"""
+            piece = merged + tl.arange(0, {config.pieces})[:, None, None]
+            slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
+            line = slot * {config.height} + row[None, :, None]
+            present = (piece < pieces) & ({present})[None, :, None]
+            statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
+            peak = tl.load(statistics, present, -INF)
+        """)
+        for i, name in enumerate(names[1:], 1):
+            source.emit(f"{name} = tl.load(statistics + {i}, present, 0.0)")
+        if step.feature:
+            place = f"line * {features} + tl.arange(0, {features})[None, None, :]"
+            source.emit(
+                f"mixed = tl.load({source.region('partials', FLOAT)} + {place}, present, 0.0)"
+            )
+        source.emit("""
+            top = raised(row_peak, tl.max(peak, 0))
+            shift = tl.where(top == -INF, 0.0, top)
+            factor = tl.exp(peak - shift[None, :, :])
+            decay = tl.exp(row_peak - shift)
+            row_peak = top
+        """)
+        for name in names[1:] + ["mixed"] * bool(step.feature):
+            source.emit(f"row_{name} = row_{name} * decay + tl.sum({name} * factor, 0)")

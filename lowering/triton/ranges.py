@@ -1,0 +1,45 @@
+"""Which integers fit in 32 bits."""
+
+from __future__ import annotations
+
+import torch
+
+from compile_paged.ir import algebra
+from compile_paged.ir.expr import INT, Expr, make, size
+
+LIMIT = 1 << 30
+"""Sizes and extents stay below this in a kernel that is not `wide`."""
+
+
+def interval(e: Expr, wide: bool) -> algebra.Interval:
+    return algebra.interval(e if wide else _capped(e))
+
+
+def kind(e: Expr, wide: bool) -> torch.dtype:
+    """The type in which `e` is computed."""
+    if not e.is_int:
+        return torch.float32 if e.is_float else torch.bool
+    low, high = interval(e, wide)
+    return torch.int32 if low >= -(1 << 31) and high < 1 << 31 else INT
+
+
+def _capped(e: Expr) -> Expr:
+    """A stand-in for `e` whose sizes and vars are known to lie within the limit."""
+    if "capped" not in e.memo:
+        if e.op in ("size", "var"):
+            low, high = algebra.interval(e)
+            e.memo["capped"] = size(e, int(max(low, 1 - LIMIT)), int(min(high, LIMIT - 1)))
+        elif e.is_int and e.op != "load" and e.args:
+            e.memo["capped"] = make(e.op, e.dtype, tuple(map(_capped, e.args)), e.attr)
+        else:
+            return e
+    return e.memo["capped"]  # type: ignore[no-any-return]
+
+
+def power_of_two(n: int, least: int = 1, most: int = LIMIT) -> int:
+    """The power of two that holds `n`, kept within the bounds."""
+    return max(least, min(most, 1 << max(n - 1, 0).bit_length()))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,167 @@
+"""Indexed stores. Each nest has a range of the grid, and each program a tile of rows by columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from compile_paged.ir import scalar
+from compile_paged.ir.expr import BOOL, INT, TRUE, Expr, find, var
+from compile_paged.ir.spec import Nest, Scatter, Store, expressions
+from compile_paged.lowering.triton import printer, tuning
+from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.printer import value
+from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
+from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
+from compile_paged.lowering.triton.source import Axis, Source, anywhere
+from compile_paged.lowering.triton.tuning import NestConfig
+
+
+@dataclass(frozen=True)
+class Roles:
+    """A program has one point of `outer`. Its tile runs over `inner`."""
+
+    outer: tuple[Expr, ...]
+    inner: tuple[Expr, ...]
+    together: bool  # all of `inner` belongs to one program
+
+
+def roles(nest: Nest) -> Roles:
+    if nest.sequence or (nest.reads_first and nest.coupled):
+        inner = tuple(v for v in nest.coupled if v is not nest.sequence)
+        return Roles(tuple(v for v in nest.rows if v not in nest.coupled), inner, True)
+    picks = find("pick", *expressions(nest))
+    members = frozenset().union(*(e.args[0].free for e in picks))
+    outer = tuple(v for v in nest.rows if v in members)
+    return Roles(outer, tuple(v for v in nest.rows if v not in members), False)
+
+
+def plan(plan: Plan, step: Scatter) -> None:
+    configs, numbers, programs = [], {}, 0
+    for i, nest in enumerate(step.nests):
+        role = roles(nest)
+        rows, columns = plan.count(*role.inner), [plan.count(*s.columns) for s in nest.stores]
+        reduced = [plan.count(e.args[0]) for e in find("reduce", *expressions(nest))]
+        outer = plan.count(*role.outer)
+        config = tuning.nest(plan, nest, role.together, outer, rows, columns, reduced)
+        chunks = max(map(ceil_div, columns, config.columns), default=0)
+        tiles = min(rows, 1) if role.together else ceil_div(rows, config.rows)
+        count = items = outer * tiles * chunks
+        plan.wide |= max(items, rows, *columns, *reduced) >= LIMIT
+        if config.staged:
+            sizes = [n * s.dtype.itemsize for n, s in zip(config.columns, nest.stores, strict=True)]
+            fit = max(plan.workspace // (rows * sum(sizes)), 1)
+            count = min(items, fit, 8 * plan.hardware.processors)
+            for j, (n, store) in enumerate(zip(config.columns, nest.stores, strict=True)):
+                plan.reserve(f"stage{i}_{j}", count * rows * n, store.dtype.itemsize)
+        numbers |= {f"first{i}": programs, f"programs{i}": count, f"items{i}": items}
+        numbers |= {f"chunks{i}": chunks, f"tiles{i}": tiles}
+        configs.append(config)
+        programs += count
+    if programs:
+        plan.launch(plan.kernel(scatter, step, tuple(configs)), programs, **numbers)
+
+
+def scatter(source: Source, step: Scatter, configs: tuple[NestConfig, ...]) -> None:
+    source.exact = True
+    source.options.update(num_warps=max(config.warps for config in configs))
+    for i, (nest, config) in enumerate(zip(step.nests, configs, strict=True)):
+        names = (f"{n}{i}" for n in ("first", "programs", "items", "chunks", "tiles"))
+        source.declare(*names, kind="i64" if source.wide else "i32")
+        source.reduction = config.reduction
+        source.emit(f"program{i} = tl.program_id(0){'.to(tl.int64)' * source.wide} - first{i}")
+        with source.block(f"if (program{i} >= 0) & (program{i} < programs{i})"):
+            _Nest(source, nest, config, i).run()
+
+
+class _Nest:
+    def __init__(self, source: Source, nest: Nest, config: NestConfig, number: int) -> None:
+        self.source, self.nest, self.config, self.number = source, nest, config, number
+        self.roles, self.axis = roles(nest), Axis("row", config.rows)
+        self.kind = INT if source.wide else I32
+        self.scope = Scope(source)
+
+    def run(self) -> None:
+        source, scope, i, kind = self.source, self.scope, self.number, self.kind
+        with ExitStack() as blocks:
+            item = f"program{i}"
+            if self.config.staged:
+                item = f"item{i}"
+                blocks.enter_context(source.loop(item, f"program{i}", f"items{i}", f"programs{i}"))
+            self.chunk = scope.let(f"{item} % chunks{i}", kind)
+            tile = scope.let(f"{item} // chunks{i} % tiles{i}", kind)
+            printer.unflatten(
+                scope, scope.let(f"{item} // chunks{i} // tiles{i}", kind), self.roles.outer
+            )
+            self.rows = value(scope, scalar.count(self.roles.inner))
+            if sequence := self.nest.sequence:
+                blocks.enter_context(source.loop(f"turn{i}", 0, value(scope, sequence.extent)))
+                scope.bind(
+                    sequence, f"turn{i}.to({'tl.int64' if source.wide else 'tl.int32'})", kind=kind
+                )
+            for phase in ("read", "write") if self.config.staged else ("both",):
+                if self.roles.together:
+                    with source.loop(
+                        start := source.fresh("start"), 0, self.rows, self.config.rows
+                    ):
+                        self._tile(start, phase)
+                    source.emit("tl.debug_barrier()")
+                else:
+                    self._tile(f"{tile} * {self.config.rows}", phase)
+
+    def _tile(self, start: str, phase: str) -> None:
+        source, nest, axis, scope = self.source, self.nest, self.axis, self.scope.child()
+        row = scope.let(f"{start} + {axis.lanes}", self.kind, axis)
+        scope.guard(scope.let(f"{row} < {self.rows}", BOOL, row))
+        printer.unflatten(scope, row, self.roles.inner)
+        with ExitStack() as blocks:
+            if nest.valid is not TRUE:
+                valid = printer.whole(scope, value(scope, nest.valid), axis)
+                scope.guard(valid)
+                blocks.enter_context(
+                    source.block(f"if {anywhere(str(scope.mask([axis])), [axis])} > 0")
+                )
+                scope.report([valid], axis)
+            printer.hoist(scope, [e for s in nest.stores for e in (s.value, s.address)])
+            # Every load comes before the first store: they overlap, and none sees new data.
+            pending = [self._prepare(scope, row, j, phase) for j in range(len(nest.stores))]
+            if self.roles.together and phase == "both":
+                source.emit("tl.debug_barrier()")
+            for inner, target, x in pending:
+                printer.write(inner, target, x)
+
+    def _prepare(self, rows: Scope, row: Value, j: int, phase: str) -> tuple[Scope, Value, Value]:
+        store, scope = self.nest.stores[j], rows.child()
+        axis = Axis("column", self.config.columns[j], dim=1)
+        self._columns(scope, store, axis)
+        if phase == "both":
+            target, x = printer.prepare(scope, store, self.axis, axis)
+            rows.adopt(scope)
+            return scope, target, x
+        region = self.source.region(f"stage{self.number}_{j}", store.dtype)
+        line = f"(program{self.number}.to(tl.int64) * {self.rows} + {row}) * {axis.length}"
+        stage = scope.let(f"{region} + {line} + {axis.lanes}", INT, row, axis)
+        target, x = printer.prepare(scope, store, self.axis, axis)
+        if phase == "read":
+            return scope, stage, x
+        # Of `x` only the checks are kept, so its loads of the cache are dead code.
+        staged = scope.let(f"tl.load({stage}, {scope.mask(stage.axes)})", store.dtype, stage)
+        return scope, target, Value(staged.text, staged.kind, staged.axes, checks_of([x]))
+
+    def _columns(self, scope: Scope, store: Store, axis: Axis) -> None:
+        count = scalar.count(store.columns)
+        flat = var("column", count)
+        if _one_chunk(self.nest.stores, self.config.columns):
+            printer.lay(scope, flat, axis)
+        else:
+            column = scope.bind(
+                flat, f"{self.chunk} * {axis.length} + {axis.lanes}", axis, kind=self.kind
+            )
+            scope.guard(scope.let(f"{column} < {value(scope, count)}", BOOL, column))
+        printer.unflatten(scope, scope.known[flat], store.columns)
+
+
+def _one_chunk(stores: Sequence[Store], lengths: Sequence[int]) -> bool:
+    counts = [scalar.count(store.columns) for store in stores]
+    return all(c.op == "const" and c.attr <= n for c, n in zip(counts, lengths, strict=True))

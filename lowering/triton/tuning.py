@@ -1,0 +1,187 @@
+"""Tile sizes, from rules over shapes and hardware. Each rule lists fallbacks that need less memory.
+
+The constants were fitted on an H100 with benchmarks/sweep.py. Those for AMD are not measured.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from compile_paged.ir.expr import FLOAT, TRUE
+from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
+from compile_paged.lowering.triton import products
+from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    balanced: bool
+    tf32: bool
+    transposed: bool = False
+    edges: bool = False  # only tiles at the edge of a range are masked
+    prefetch: bool = True  # table entries are loaded an iteration early
+    waves: int = 1
+
+
+@dataclass(frozen=True)
+class IndexerConfig:
+    rows: int
+    heads: int  # of each row, in one product
+    blocks: int  # of that many heads
+    keys: int
+    warps: int
+    stages: int
+    tf32: bool
+    waves: int = 1
+
+
+@dataclass(frozen=True)
+class TopkConfig:
+    held: tuple[int, ...]  # the lengths of row that have a search of their own
+    streams: bool  # a row may be longer than the last of them
+    block: int
+    warps: int
+    checks: bool
+
+
+@dataclass(frozen=True)
+class NestConfig:
+    rows: int
+    columns: tuple[int, ...]  # for each store
+    reduction: int
+    warps: int
+    staged: bool  # coupled rows that do not fit in one tile go through scratch
+
+
+@dataclass(frozen=True)
+class ExpandConfig:
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    tf32: bool
+
+
+def _tf32(plan: Plan) -> bool:
+    return plan.tf32 and plan.hardware.at_least(80)
+
+
+def _stages(plan: Plan, wanted: int) -> int:
+    return wanted if plan.hardware.backend == "cuda" else min(wanted, 2)
+
+
+def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
+    hardware, rows = plan.hardware, plan.count(*step.rows)
+    dtype = products.product_type(step.operands, hardware)
+    width = products.depth(step.feature, FLOAT) if step.feature else 16
+    depth = sum(products.depth(dot.axis, dtype) for dot in step.dots)
+    scalar = dtype == FLOAT and not _tf32(plan)  # no tensor cores: operands live in registers
+    tallest = 32 if scalar else 128 if width <= 128 else 64
+    height = power_of_two(rows, 16, min(tallest, 64) if step.runs else tallest)
+    keys = 32 if scalar else 64
+    if dtype == FLOAT and max(width, depth) > 128:
+        height, keys = 16, 16
+    if step.key.extent.op == "const":
+        keys = power_of_two(step.key.extent.attr, 16, keys)
+    warps = 8 if height * width >= 128 * 128 else 4
+
+    tiles = ceil_div(rows, height)
+    units = plan.count(*step.batch) * tiles
+    even = step.lo.static and step.hi.static and step.valid is TRUE
+    plain = not step.runs and (
+        (step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys)
+        or units >= 64 * hardware.processors
+        or (tiles > 2 and units >= 4 * hardware.processors)
+        or (even and height >= 64 and 0.85 <= units / hardware.processors <= 1)
+    )
+    config = AttentionConfig(
+        height, keys, warps, _stages(plan, 3), not plain, _tf32(plan), edges=height >= 64
+    )
+    while True:
+        yield config
+        if config.stages > 2:
+            config = replace(config, stages=config.stages - 1)
+        elif config.keys > 16:
+            config = replace(config, keys=config.keys // 2)
+        elif config.rows > 16:
+            config = replace(config, rows=config.rows // 2)
+        elif config.stages > 1:
+            config = replace(config, stages=1)
+        else:
+            return
+
+
+def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
+    dtype = products.product_type(step.operands, plan.hardware)
+    pairs, keys = (32, 32) if dtype == FLOAT else (256, 128)
+    heads = power_of_two(plan.count(step.head), most=min(pairs, 128))
+    rows = power_of_two(plan.count(*step.rows), max(16 // heads, 1), pairs // heads)
+    blocks = max(ceil_div(plan.count(step.head), heads), 1)
+    warps = 8 if rows * heads > 128 else 4
+    config = IndexerConfig(rows, heads, blocks, keys, warps, _stages(plan, 3), _tf32(plan))
+    while True:
+        yield config
+        if config.keys > 32:
+            config = replace(config, keys=config.keys // 2)
+        elif config.rows > 1 and config.rows * heads > 16:
+            config = replace(config, rows=config.rows // 2)
+        elif config.stages > 1:
+            config = replace(config, stages=1, keys=16)
+        else:
+            return
+
+
+def topk(plan: Plan, width: int, checks: bool) -> TopkConfig:
+    most = 256 if plan.hardware.interpreted else 32768
+    longest = power_of_two(width, most // 8, most)
+    held = tuple(n for n in (most // 8, most // 4, most // 2, most) if n <= longest)
+    threads = max(longest // 32, 256)
+    return TopkConfig(
+        held, width > longest, min(longest, most // 4), threads // plan.hardware.warp, checks
+    )
+
+
+def nest(
+    plan: Plan,
+    spec: Nest,
+    together: bool,
+    outer: int,
+    rows: int,
+    columns: Sequence[int],
+    reduced: Sequence[int],
+) -> NestConfig:
+    """`rows` are those of the tile; `reduced` are the lengths of the reductions."""
+    reduction = power_of_two(max(reduced, default=1), most=1024)
+    reduction = 1024 if reduction > 256 else reduction
+    if together:
+        height = power_of_two(rows, min(rows, 16), 256)
+        widest = max(16, 8192 // height // power_of_two(len(columns)))
+        lengths = tuple(power_of_two(n, most=min(widest, 1024)) for n in columns)
+        return NestConfig(
+            power_of_two(height), lengths, reduction, 4, spec.reads_first and rows > height
+        )
+    lengths = tuple(power_of_two(n, most=1024) for n in columns)
+    height = max(1, 1024 // max(*lengths, reduction))
+    return NestConfig(min(height, 128), lengths, reduction, 4, False)
+
+
+def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:
+    dtype = products.product_type(step.operands, plan.hardware)
+    depth = products.depth(step.axis, dtype)
+    config = ExpandConfig(128 if depth <= 512 else 32, 64, 8, _stages(plan, 3), _tf32(plan))
+    if dtype == FLOAT:
+        config = ExpandConfig(16, 16, 4, 2, _tf32(plan))
+    while True:
+        yield config
+        if config.columns > 16:
+            config = replace(config, rows=max(config.rows // 2, 16), columns=config.columns // 2)
+        elif config.stages > 1:
+            config = replace(config, rows=16, stages=1)
+        else:
+            return
