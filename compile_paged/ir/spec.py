@@ -181,9 +181,14 @@ class Array:
 
 @dataclass(frozen=True)
 class Program:
-    """One fused op. Buffer slots count its tensor arguments, then `outputs`, then `scratch`."""
+    """One fused op. Buffer slots count its tensor arguments, then `outputs`, then `scratch`.
+
+    The steps' size slots index `sizes`. Those, and the arrays' shapes, are functions of the op's
+    integer arguments, so that layers which differ only in an offset have equal steps.
+    """
 
     steps: tuple[Step, ...]
+    sizes: tuple[Expr, ...] = ()
     outputs: tuple[Array, ...] = ()
     scratch: tuple[Array, ...] = ()
     targets: tuple[str, ...] = ()  # one for each step, once lowered

@@ -1,0 +1,50 @@
+"""Hand a graph to Inductor in such a way that caches stay in place and reads stay in order."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.lowering import fallback_handler, register_lowering
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule
+
+from compile_paged import ops
+
+Runner = Callable[..., Any]
+
+
+@register_lowering(ops.STORE, type_promotion_kind=None)
+def _store(targets: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """Inductor would otherwise sink an earlier read of the cache below the write."""
+    for target in targets:
+        target.realize()
+        V.graph.mark_buffer_mutated(target.get_name())
+    return fallback_handler(ops.STORE, add_to_fallback_set=False)(targets, *args, **kwargs)
+
+
+def without_autocast(run: Runner) -> Runner:
+    """A retraced graph holds its casts already, and has no gradients."""
+    if not torch._C._is_any_autocast_enabled() and not torch.is_grad_enabled():
+        return run
+
+    @functools.wraps(run, updated=())
+    def call(*args: Any) -> Any:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            return run(*args)
+
+    return call
+
+
+def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
+    return compile_fx(gm, list(inputs), config_patches=patches)  # type: ignore[return-value]
+
+
+def compile_rewritten(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
+    # Reordering would move a read below a write, and pay for it with a copy of the cache.
+    with torch.no_grad(), torch._C._DisableAutocast():
+        compiled = compile_original(gm, inputs, patches | {"reorder_for_locality": False})
+    return without_autocast(compiled)

@@ -1,0 +1,116 @@
+"""The `torch.ops.paged` operators. Each takes base tensors, sizes, and its program as text."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_paged import lowering
+from compile_paged.ir import codec, scalar
+from compile_paged.ir.spec import Array, Program, Step
+
+Layout = tuple[list[int], list[int], torch.dtype]
+
+_library = torch.library.Library("paged", "DEF")
+_TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+
+
+def _layout(array: Array, arguments: Sequence[int]) -> Layout:
+    shape, strides = (
+        [scalar.evaluate(n, arguments) for n in x] for x in (array.shape, array.strides)
+    )
+    return shape, strides, array.dtype
+
+
+@functools.cache
+def _kernel(step: Step, target: str, device: torch.device, workspace: int) -> lowering.Kernel:
+    return lowering.target(target).build(step, device, workspace)
+
+
+@functools.lru_cache(maxsize=4096)
+def _program(text: str) -> Program:
+    return codec.decode(text)
+
+
+@functools.lru_cache(maxsize=4096)
+def _kernels(text: str, device: torch.device) -> list[lowering.Kernel]:
+    program = _program(text)
+    pairs = zip(program.steps, program.targets, strict=True)
+    return [_kernel(step, target, device, program.workspace) for step, target in pairs]
+
+
+@functools.lru_cache(maxsize=16384)
+def _plan(text: str, arguments: tuple[int, ...]) -> tuple[tuple[int, ...], list[Layout], int]:
+    program = _program(text)
+    sizes = tuple(scalar.evaluate(e, arguments) for e in program.sizes)
+    return (
+        sizes,
+        [_layout(a, arguments) for a in program.outputs + program.scratch],
+        len(program.outputs),
+    )
+
+
+def _device(tensors: Sequence[Tensor]) -> torch.device:
+    """Index tensors and scalars may sit on the CPU beside a cache that does not."""
+    return next((t for t in tensors if not t.is_cpu), tensors[0]).device
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """All that the tensor spans, since addresses follow its strides."""
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).to(device)
+
+
+def _run(
+    tensors: list[Tensor], arguments: Sequence[int], text: str, device: torch.device
+) -> list[Tensor]:
+    sizes, layouts, count = _plan(text, tuple(arguments))
+    arrays = [
+        torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in layouts
+    ]
+    buffers = [t if t.device == device else _moved(t, device) for t in tensors] + arrays
+    for kernel in _kernels(text, device):
+        kernel(buffers, sizes)
+    return arrays[:count]
+
+
+def _pure(inputs: list[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    return _run(inputs, sizes, program, _device(inputs))
+
+
+def _pure_fake(inputs: list[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
+    layouts = (_layout(array, sizes) for array in _program(program).outputs)
+    return [torch.empty_strided(*layout, dtype=t, device=_device(inputs)) for *layout, t in layouts]
+
+
+def _store(targets: list[Tensor], inputs: list[Tensor], sizes: Sequence[int], program: str) -> None:
+    _run([*targets, *inputs], sizes, program, targets[0].device)
+
+
+def _define(name: str, schema: str, real: Any, fake: Any) -> torch._ops.OpOverload:
+    _library.define(name + schema, tags=_TAGS)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"paged::{name}", fake, lib=_library)
+    return getattr(torch.ops.paged, name).default  # type: ignore[no-any-return]
+
+
+_ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
+PURE = {
+    kind: _define(kind, f"({_ARGUMENTS}) -> Tensor[]", _pure, _pure_fake)
+    for kind in ("attention", "indexer", "mla_expand", "cache_gather", "mask_bounds")
+}
+STORE = _define("store", f"(Tensor(a!)[] targets, {_ARGUMENTS}) -> ()", _store, lambda *args: None)
+
+_sdpa = torch.nn.functional.scaled_dot_product_attention
+SDPA = _define(
+    "sdpa",
+    "(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, float dropout_p=0.0,"
+    " bool is_causal=False, *, Scalar? scale=None, bool enable_gqa=False) -> Tensor",
+    _sdpa,
+    _sdpa,
+)
+"""Stands for SDPA while the passes run. None is left in a graph that runs."""

@@ -1,0 +1,151 @@
+"""Indexing by tensors: the index becomes part of a load's address, checked as eager checks it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, make, size, var
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift.lifter import Call, Index, rule
+from compile_paged.passes.lift.views import replaced
+
+
+class Filter(NamedTuple):
+    """A `closed` expression of j with this attribute is axis `dim` of the mask's j-th true point."""
+
+    points: Index
+    mask: Expr  # a function of `points`
+    dim: int
+
+
+def _true_point(call: Call, mask: Node, j: Expr) -> Index:
+    if not call.lifter.filters:
+        raise Decline(
+            "boolean indexing gives a size that depends on the data",
+            advice="keep the full width and mask the scores instead",
+        )
+    points = tuple(var(f"t{d}", n) for d, n in enumerate(call.shape(mask)))
+    condition = scalar.cast(call.read(mask, points), BOOL)
+    call.lifter.require_current(condition)
+    return tuple(
+        make("closed", INT, (j,), Filter(points, condition, d)) for d in range(len(points))
+    )
+
+
+def _is_mask(x: Node) -> bool:
+    return nodes.value(x).dtype in (torch.bool, torch.uint8)
+
+
+def _layout(call: Call) -> tuple[list[tuple[int, Node]], list[int], int, Index]:
+    """(axis and tensor of each subscript, the other axes, where their shape goes, that shape)."""
+    subscripts, covered, axis = [], [], 0
+    for x in call.args["indices"]:
+        width = nodes.value(x).ndim if x is not None and _is_mask(x) else 1
+        if x is not None:
+            subscripts.append((axis, x))
+            covered += range(axis, axis + width)
+        axis += width
+    masks = [x for _, x in subscripts if _is_mask(x)]
+    shapes = [call.shape(x) for _, x in subscripts if not _is_mask(x)]
+    if not covered or (masks and any(shapes)) or len(masks) > 1:
+        raise Decline("a boolean mask is combined with other subscripts")
+    shapes += [(size(("true points", mask)),) for mask in masks]
+    rank = max(map(len, shapes))
+    columns = zip(*((ONE,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    common = tuple(next((n for n in column if n is not ONE), ONE) for column in columns)
+    others = [d for d in range(len(call.shape(call.source))) if d not in covered]
+    adjacent = covered[-1] - covered[0] + 1 == len(covered)
+    return subscripts, others, covered[0] if adjacent else 0, common
+
+
+def subscripted_shape(call: Call) -> Index:
+    _, others, start, common = _layout(call)
+    kept = [call.shape(call.source)[d] for d in others]
+    return (*kept[:start], *common, *kept[start:])
+
+
+def subscripted(call: Call, index: Index) -> Index:
+    """The element of the source that `source[indices]` has at `index`."""
+    subscripts, others, start, common = _layout(call)
+    shape, stop = call.shape(call.source), start + len(common)
+    result = dict(zip(others, index[:start] + index[stop:], strict=True))
+    for axis, x in subscripts:
+        if _is_mask(x):
+            result.update(enumerate(_true_point(call, x, index[start]), start=axis))
+        else:
+            result[axis] = algebra.index(call.read(x, index[start:stop]), shape[axis], wraps=True)
+    return tuple(result[d] for d in range(len(shape)))
+
+
+def along(call: Call, index: Index, position: Index, wraps: bool = False) -> Index:
+    """`index` with one axis looked up in the call's index tensor."""
+    dim, shape = call.dim(), call.shape(call.source)
+    if not shape:
+        raise Decline("a tensor with no axes is indexed")
+    entry = call.read(call.args["index"], position)
+    return replaced(index, dim, algebra.index(entry, shape[dim], wraps))
+
+
+@rule("index", "_unsafe_index")
+def _index(call: Call, index: Index) -> Expr:
+    return call.read(call.source, subscripted(call, index))
+
+
+@rule("index_select")
+def _index_select(call: Call, index: Index) -> Expr:
+    return call.read(call.source, along(call, index, index[call.dim() :][:1]))
+
+
+@rule("gather")
+def _gather(call: Call, index: Index) -> Expr:
+    return call.read(call.source, along(call, index, index))
+
+
+@rule("embedding")
+def _embedding(call: Call, index: Index) -> Expr:
+    entry = call.read(call.args["indices"], index[:-1])
+    row = algebra.index(entry, call.shape(call.source)[0], wraps=False)
+    return call.read(call.source, (row, index[-1]))
+
+
+@rule("take")
+def _take(call: Call, index: Index) -> Expr:
+    shape = call.shape(call.source)
+    flat = algebra.index(call.read(call.args["index"], index), algebra.mul(*shape), wraps=True)
+    return call.read(call.source, algebra.unflatten(flat, shape))
+
+
+@rule("nonzero")
+def _nonzero(call: Call, index: Index) -> Expr:
+    if index[1].op != "const":
+        raise Decline("the result of `nonzero` is used as a whole")
+    return _true_point(call, call.source, index[0])[index[1].attr]  # type: ignore[no-any-return]
+
+
+@rule("masked_select")
+def _masked_select(call: Call, index: Index) -> Expr:
+    if call.shape(call.source) != call.shape(call.args["mask"]):
+        raise Decline("`masked_select` broadcasts its mask")
+    return call.read(call.source, _true_point(call, call.args["mask"], index[0]))
+
+
+@rule("index_put")
+def _masked_assignment(call: Call, index: Index) -> Expr:
+    """x[mask] = c is where(mask, c, x)."""
+    given = [(axis, x) for axis, x in enumerate(call.args["indices"]) if x is not None]
+    new = call.args["values"]
+    single = all(n is ONE for n in call.shape(new))
+    if call.args["accumulate"] or len(given) > 1 or not _is_mask(given[0][1]) or not single:
+        raise Decline(
+            "an indexed assignment builds this tensor",
+            advice="write to the cache in place, or build the tensor with `torch.where`",
+        )
+    ((axis, mask),) = given
+    chosen = scalar.cast(call.read(mask, index[axis : axis + nodes.value(mask).ndim]), BOOL)
+    fill = scalar.cast(call.read(new, (ZERO,) * nodes.value(new).ndim), call.dtype)
+    return scalar.where(chosen, fill, call.read(call.source, index))

@@ -1,0 +1,268 @@
+"""Lift lazily, backwards from a root. A node without a rule is an opaque tensor, not an error."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, buffer, const, find, load, make
+from compile_paged.passes import memory, nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.memory import Memory, Ref
+from compile_paged.passes.sizes import Sizes
+
+Index = tuple[Expr, ...]
+Rule = Callable[["Call", Index], Expr]
+Inverse = Callable[["Call", Index], tuple[Expr, Index]]
+
+RULES: dict[str, Rule] = {}
+INVERSES: dict[str, Inverse] = {}  # from an index of a view's source to (is it in the view, where)
+MAX_DEPTH, MAX_STEPS = 100, 20_000
+_UNSUPPORTED = (torch.float64, torch.complex64, torch.complex128, torch.uint64)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+class Reduction(NamedTuple):
+    """What a `closed` expression stands for. `part` is empty when it is the node's own value."""
+
+    node: Node
+    part: str
+    kind: str  # "sum", "max" or "min"
+
+    def __str__(self) -> str:
+        return f"{self.kind}_{self.node.name}"
+
+
+@dataclass
+class Call:
+    """A node as a rule sees it: its arguments by name, read at a given time."""
+
+    lifter: Lifter
+    node: Node
+    time: int
+
+    def __post_init__(self) -> None:
+        self.args = nodes.arguments(self.node)
+        self.name = nodes.name(self.node)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return nodes.value(self.node).dtype  # type: ignore[no-any-return]
+
+    @property
+    def source(self) -> Node:
+        return next(iter(self.args.values()))  # type: ignore[no-any-return]
+
+    def shape(self, node: Node | None = None) -> Index:
+        return self.lifter.sizes.shape(node or self.node)
+
+    def size(self, x: Any) -> Expr:
+        return self.lifter.sizes.of(x)
+
+    def dim(self, name: str = "dim", rank: int | None = None) -> int:
+        rank = len(self.shape(self.source)) if rank is None else rank
+        return int(self.args[name]) % max(rank, 1)
+
+    def read(self, x: Any, index: Sequence[Expr] = ()) -> Expr:
+        """A tensor, broadcast against `index`, or a number."""
+        if nodes.is_tensor(x):
+            return self.lifter.at(x, tuple(index[len(index) - nodes.value(x).ndim :]), self.time)
+        number = nodes.value(x) if isinstance(x, Node) else x
+        if isinstance(number, torch.SymInt):
+            return self.size(number)
+        if isinstance(number, torch.SymFloat):
+            if (
+                nodes.name(x) == "_local_scalar_dense"
+                and self.lifter.sizes.hint(number.node.expr) is None
+            ):
+                scalar_index = (ZERO,) * nodes.value(x.args[0]).ndim
+                return self.lifter.at(x.args[0], scalar_index, self.lifter.memory.position[x])
+            return const(float(self.lifter.sizes.number(number.node.expr)))
+        if not isinstance(number, (bool, int, float)):
+            raise Decline(f"`{self.name}` has an argument of type {type(number).__name__}")
+        return const(number)
+
+    def reduce(
+        self,
+        kind: str,
+        extent: Expr,
+        index: Index,
+        body: Callable[[Index, Expr], Expr],
+        part: str = "",
+    ) -> Expr:
+        """A reduction, left closed until a recogniser asks for its body."""
+        key = Reduction(self.node, part, kind)
+        self.lifter.bodies[key] = extent, body
+        return make("closed", FLOAT, index, key)
+
+
+class Lifter:
+    """Lifts for one fused op, which will run just before position `horizon`.
+
+    `inline(node, index)` says whether to look inside a computed node or to take it as an input.
+    """
+
+    def __init__(
+        self, memory: Memory, sizes: Sizes, horizon: int, inline: Callable[[Node, Index], bool]
+    ) -> None:
+        self.memory, self.sizes, self.horizon, self.inline = memory, sizes, horizon, inline
+        self.bodies: dict[Reduction, tuple[Expr, Callable[[Index, Expr], Expr]]] = {}
+        self.opaque: dict[Ref, Decline] = {}  # why a node that we wanted to see into is an input
+        self.seen: dict[Node, None] = {}
+        self.filters = False  # whether boolean indexing may be lifted, see `gathers.Filter`
+        self._known: dict[tuple[Node, Index, Node | None], Expr] = {}
+        self._stale: dict[Expr, Node | None] = {}
+        self._depth = 0
+
+    def at(self, node: Node, index: Index, time: int | None = None) -> Expr:
+        """The element of `node` at `index`, as it is just before position `time`."""
+        time = self.memory.position[node] + 1 if time is None else time
+        shape = self.sizes.shape(node)
+        index = tuple(ZERO if n is ONE else i for i, n in zip(index, shape, strict=True))
+        ref = self.memory.ref(node, time)
+        key = (node, index, ref.write)
+        if key not in self._known:
+            if nodes.value(node).dtype in _UNSUPPORTED:
+                raise Decline(
+                    f"{nodes.value(node).dtype} is not supported",
+                    node if node.op == "call_function" else None,
+                    "use float32, float16 or bfloat16",
+                )
+            self._depth += 1
+            try:
+                self._known[key] = self._lift(node, index, time, ref)
+            finally:
+                self._depth -= 1
+        return self._known[key]
+
+    def _lift(self, node: Node, index: Index, time: int, ref: Ref) -> Expr:
+        if (above := memory.parent(node)) is not None:
+            if memory.changes_data(node):
+                return self.at(above, index, time)
+            if nodes.name(node) in RULES and not self._plain_view(node):
+                try:
+                    return RULES[nodes.name(node)](Call(self, node, time), index)
+                except Decline as why:
+                    self.opaque[ref] = Decline(why.reason, why.node or node, why.advice)
+            return self.leaf(node, index, ref)
+        maker = ref.write or node
+        if self.memory.is_input(node) or not self.inline(maker, index):
+            return self.leaf(node, index, ref)
+        try:
+            if self._depth > MAX_DEPTH or len(self._known) > MAX_STEPS:
+                raise Decline("the computation is too long to follow", advice="simplify it")
+            result = self._written(node, index, ref.write) if ref.write else self.apply(node, index)
+            self.require_current(result)
+        except Decline as why:
+            self.opaque[ref] = Decline(why.reason, why.node or maker, why.advice)
+            return self.leaf(node, index, ref)
+        self.seen[maker] = None
+        return result
+
+    def _plain_view(self, node: Node) -> bool:
+        """A view of an input is its strides, unless they depend on tensor contents."""
+        example = nodes.value(node)
+        layout = (*example.stride(), example.storage_offset())
+        symbolic = (x.node.expr for x in layout if isinstance(x, torch.SymInt))
+        symbols = {s for x in symbolic for s in x.free_symbols}
+        return self.memory.is_input(node) and all(self.sizes.hint(s) is not None for s in symbols)
+
+    def apply(self, node: Node, index: Index) -> Expr:
+        """The value that `node` computes, before any later write."""
+        name = nodes.name(node)
+        if name not in RULES or "out" in nodes.producer(node).kwargs:
+            raise Decline(f"`{name.strip('_')}` is not an operation that can be fused")
+        return RULES[name](Call(self, node, self.memory.position[nodes.producer(node)]), index)
+
+    def _written(self, base: Node, index: Index, write: Node) -> Expr:
+        """After a write through a view: the new value inside the view, the old one outside."""
+        if nodes.name(write) not in RULES:
+            return self.apply(write, index)
+        chain = []
+        view = nodes.written(write)[0]
+        while (above := memory.parent(view)) is not None:
+            if not memory.changes_data(view):
+                chain.append(view)
+            view = above
+        time, inside, inner = self.memory.position[write], TRUE, index
+        if view is not base:
+            raise Decline("a tensor is changed through another that shares its memory")
+        for view in reversed(chain):
+            if nodes.name(view) not in INVERSES:
+                raise Decline(f"a tensor is changed in place through `{nodes.name(view)}`")
+            condition, inner = INVERSES[nodes.name(view)](Call(self, view, time), inner)
+            inside = scalar.all_of(inside, condition)
+        if inside.op == "const":
+            return self.apply(write, inner) if inside is TRUE else self.at(base, index, time)
+        return scalar.where(inside, self.apply(write, inner), self.at(base, index, time))
+
+    def leaf(self, node: Node, index: Index, ref: Ref) -> Expr:
+        view, base = nodes.value(node), nodes.value(ref.base)
+        if view.is_neg() or view.layout != torch.strided:
+            raise Decline("the tensor is not plainly strided", node)
+        start = algebra.sub(
+            algebra.mul(self.sizes.of(view.storage_offset()), view.element_size()),
+            algebra.mul(self.sizes.of(base.storage_offset()), base.element_size()),
+        )
+        offset = algebra.quotient(start, const(view.element_size()))
+        if offset is None:
+            raise Decline("a dtype view is not aligned with the tensor that it views", node)
+        address = algebra.add(offset, algebra.dot(index, self.sizes.strides(node)))
+        return load(buffer(ref, base.dtype), address, view.dtype)
+
+    def overwriter(self, e: Expr) -> Node | None:
+        """A write that changes something `e` loads before the fused op would run."""
+        if e not in self._stale:
+            if e.op == "buffer":
+                write = self.memory.next_write(e.attr)
+                found = write if write and self.memory.position[write] < self.horizon else None
+            else:
+                found = next(filter(None, map(self.overwriter, e.args)), None)
+            self._stale[e] = found
+        return self._stale[e]
+
+    def require_current(self, e: Expr) -> None:
+        if write := self.overwriter(e):
+            raise Decline(
+                "the tensor is overwritten here, after it was read and before the result is used",
+                write,
+                "move this write before the read, or after the last use of what was read",
+            )
+
+    def extent(self, closed: Expr) -> Expr:
+        return self.bodies[closed.attr][0]
+
+    def open(self, closed: Expr, position: Expr) -> Expr:
+        """One term of a closed reduction."""
+        term = self.bodies[closed.attr][1](closed.args, position)
+        self.require_current(term)
+        return term
+
+    def materialise(self, closed: Expr) -> Expr:
+        """A closed reduction as a load of the node that computes it."""
+        node, part, _ = closed.attr
+        if part:
+            raise Decline(f"`{nodes.name(node).strip('_')}` cannot be fused in this position", node)
+        ref = self.memory.ref(node, self.memory.position[node] + 1)
+        result = self.leaf(node, closed.args, ref)
+        self.require_current(result)
+        return result
+
+    def close(self, e: Expr) -> Expr:
+        return scalar.transform(lambda x: self.materialise(x) if x.op == "closed" else None)(e)
+
+
+def refs(*expressions: Expr) -> list[Ref]:
+    return [e.attr for e in find("buffer", *expressions) if isinstance(e.attr, Ref)]

@@ -1,0 +1,245 @@
+"""Views, copies and concatenation: each is a change of index."""
+
+from __future__ import annotations
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift.lifter import INVERSES, Call, Index, rule
+
+import torch
+
+RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach")
+PERMUTES = ("permute", "transpose", "t")
+SLICES = ("slice", "split", "split_with_sizes")
+SELECTS = ("select", "unbind")
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def regroup(index: Index, old: Index, new: Index) -> Index:
+    """An index into shape `old` as one into `new`. Axes that do not change keep their index."""
+    pending = [(i, n) for i, n in zip(index, old, strict=True) if n is not ONE]
+    axes = [a for a, n in enumerate(new) if n is not ONE]
+    result = [ZERO] * len(new)
+    while axes:
+        groups = (
+            (i, j)
+            for total in range(2, len(pending) + len(axes))
+            for i in range(max(1, total - len(axes)), min(len(pending), total - 1) + 1)
+            for j in [total - i]
+            if algebra.mul(*(n for _, n in pending[-i:]))
+            is algebra.mul(*(new[a] for a in axes[-j:]))
+        )
+        i, j = next(groups, (len(pending), len(axes)))
+        flat = algebra.flatten(*zip(*pending[-i:], strict=True)) if pending else ZERO
+        digits = algebra.unflatten(flat, [new[a] for a in axes[-j:]])
+        for axis, digit in zip(axes[-j:], digits, strict=True):
+            result[axis] = digit
+        pending, axes = pending[:-i], axes[:-j]
+    return tuple(result)
+
+
+@rule(*RESHAPES)
+def _reshape(call: Call, index: Index) -> Expr:
+    if nodes.value(call.source).dtype != call.dtype:
+        return _reinterpret(call, index)
+    return call.read(call.source, regroup(index, call.shape(), call.shape(call.source)))
+
+
+def _unreshape(call: Call, index: Index) -> tuple[Expr, Index]:
+    if nodes.value(call.source).dtype != call.dtype:
+        raise Decline("a tensor is changed in place through a view of another dtype")
+    return TRUE, regroup(index, call.shape(call.source), call.shape())
+
+
+def _reinterpret(call: Call, index: Index) -> Expr:
+    old, new = nodes.value(call.source).dtype, call.dtype
+    if old.itemsize == new.itemsize:
+        return scalar.bitcast(call.read(call.source, index), old, new)
+    if old.itemsize > new.itemsize:
+        ratio = old.itemsize // new.itemsize
+        element, part = algebra.divide(index[-1], ratio)
+        whole = call.read(call.source, (*index[:-1], element))
+        if whole.op == "load" and whole.dtype == old:
+            return load(whole.args[0], algebra.add(algebra.mul(whole.args[1], ratio), part), new)
+        bits = scalar.bitcast(whole, old, _BITS[old.itemsize])
+        shifted = scalar.bitwise("shr", bits, algebra.mul(part, 8 * new.itemsize))
+        return scalar.bitcast(scalar.cast(shifted, _BITS[new.itemsize]), _BITS[new.itemsize], new)
+    # Neighbouring narrow loads are one wide load.
+    ratio = new.itemsize // old.itemsize
+    start = algebra.mul(index[-1], ratio)
+    parts = [call.read(call.source, (*index[:-1], algebra.add(start, i))) for i in range(ratio)]
+    if parts[0].op == "load":
+        source, offset = parts[0].args
+        adjacent = all(p is load(source, algebra.add(offset, i), old) for i, p in enumerate(parts))
+        if adjacent and (wide := algebra.quotient(offset, const(ratio))):
+            return load(source, wide, new)
+    total = ZERO
+    for i, part in enumerate(parts):
+        bits = algebra.mod(scalar.bitcast(part, old, _BITS[old.itemsize]), 256**old.itemsize)
+        total = scalar.bitwise(
+            "bitor", total, scalar.bitwise("shl", bits, const(8 * i * old.itemsize))
+        )
+    return scalar.bitcast(scalar.cast(total, _BITS[new.itemsize]), _BITS[new.itemsize], new)
+
+
+def _order(call: Call) -> list[int]:
+    """For each axis of a permuted view, the axis of its source."""
+    rank = len(call.shape())
+    if call.name == "permute":
+        return [d % rank for d in call.args["dims"]]
+    order = list(range(rank))
+    if rank > 1:
+        a, b = (0, 1) if call.name == "t" else (call.dim("dim0"), call.dim("dim1"))
+        order[a], order[b] = b, a
+    return order
+
+
+@rule(*PERMUTES)
+def _permute(call: Call, index: Index) -> Expr:
+    order = _order(call)
+    return call.read(call.source, [index[order.index(d)] for d in range(len(order))])
+
+
+def replaced(index: Index, dim: int, *new: Expr) -> Index:
+    return (*index[:dim], *new, *index[dim + 1 :])
+
+
+def clamped(position: Expr, extent: Expr) -> Expr:
+    """In range, for an arm of a `where` that is evaluated but not chosen."""
+    return algebra.minimum(algebra.maximum(position, 0), algebra.sub(extent, 1))
+
+
+def _slice_start(call: Call) -> tuple[Expr, Expr]:
+    """The first position and the step. A start counts from the end if negative, and is clamped."""
+    if call.name != "slice":
+        piece: int = call.node.args[1]  # type: ignore[assignment]
+        widths = call.args.get("split_sizes") or [call.args["split_size"]] * piece
+        return algebra.add(*map(call.size, widths[:piece])), ONE
+    start, extent = call.size(call.args["start"] or 0), call.shape(call.source)[call.dim()]
+    if not algebra.nonnegative(start):
+        wrapped = algebra.maximum(algebra.add(start, extent), 0)
+        start = scalar.where(scalar.compare("lt", start, ZERO), wrapped, start)
+    # A start past the end gives an empty slice, which is never read.
+    return start, call.size(call.args["step"])
+
+
+@rule(*SLICES)
+def _slice(call: Call, index: Index) -> Expr:
+    (start, step), dim = _slice_start(call), call.dim()
+    return call.read(
+        call.source, replaced(index, dim, algebra.add(start, algebra.mul(index[dim], step)))
+    )
+
+
+def _unslice(call: Call, index: Index) -> tuple[Expr, Index]:
+    (start, step), dim = _slice_start(call), call.dim()
+    extent = call.shape()[dim]
+    if extent is ZERO:
+        return FALSE, index
+    position, between = algebra.divide(algebra.sub(index[dim], start), step)
+    inside = scalar.all_of(
+        scalar.compare("ge", position, ZERO),
+        scalar.compare("lt", position, extent),
+        scalar.compare("eq", between, ZERO),
+    )
+    if not algebra.at_most(1, extent) and any(map(nodes.is_tensor, _stored(call))):
+        raise Decline("a slice that may be empty is assigned a tensor")
+    return inside, replaced(index, dim, algebra.maximum(clamped(position, extent), 0))
+
+
+def _stored(call: Call) -> list[object]:
+    """What is written through this view, other than single numbers."""
+    writes = call.lifter.memory.writes(call.node)
+    sources = (x for write in writes for x in nodes.operands(write)[1:])
+    return [x for x in sources if nodes.value(x).ndim]
+
+
+def _selected(call: Call) -> Expr:
+    position = call.args["index"] if call.name == "select" else call.node.args[1]
+    return algebra.index(call.size(position), call.shape(call.source)[call.dim()], wraps=True)
+
+
+@rule(*SELECTS)
+def _select(call: Call, index: Index) -> Expr:
+    return call.read(call.source, (*index[: call.dim()], _selected(call), *index[call.dim() :]))
+
+
+def _unselect(call: Call, index: Index) -> tuple[Expr, Index]:
+    return scalar.compare("eq", index[call.dim()], _selected(call)), replaced(index, call.dim())
+
+
+INVERSES.update(dict.fromkeys(RESHAPES, _unreshape))
+INVERSES.update(
+    dict.fromkeys(PERMUTES, lambda call, at: (TRUE, tuple(at[d] for d in _order(call))))
+)
+INVERSES.update(dict.fromkeys(SLICES, _unslice))
+INVERSES.update(dict.fromkeys(SELECTS, _unselect))
+
+
+@rule("expand", "clone", "lift_fresh", "lift_fresh_copy")
+def _same(call: Call, index: Index) -> Expr:
+    return call.read(call.source, index)
+
+
+@rule("repeat")
+def _repeat(call: Call, index: Index) -> Expr:
+    shape = call.shape(call.source)
+    own = index[len(index) - len(shape) :]
+    return call.read(call.source, [algebra.mod(i, n) for i, n in zip(own, shape, strict=True)])
+
+
+@rule("flip")
+def _flip(call: Call, index: Index) -> Expr:
+    dims = {d % len(index) for d in call.args["dims"]}
+    pairs = enumerate(zip(index, call.shape(), strict=True))
+    return call.read(
+        call.source, [algebra.sub(algebra.sub(n, 1), i) if d in dims else i for d, (i, n) in pairs]
+    )
+
+
+@rule("unfold")
+def _unfold(call: Call, index: Index) -> Expr:
+    dim = call.dim("dimension")
+    position = algebra.add(algebra.mul(index[dim], call.size(call.args["step"])), index[-1])
+    return call.read(call.source, replaced(index[:-1], dim, position))
+
+
+@rule("cat", "stack")
+def _cat(call: Call, index: Index) -> Expr:
+    dim, stacked = call.dim(rank=len(index)), call.name == "stack"
+    arms, start = [], ZERO
+    for piece in call.args["tensors"]:
+        if ZERO in call.shape(piece):
+            continue
+        extent = ONE if stacked else call.shape(piece)[dim]
+        if not algebra.at_most(1, extent):
+            raise Decline(
+                "a piece of this `cat` may be empty", advice="gather all pages by one index"
+            )
+        position = algebra.sub(index[dim], start)
+        start = algebra.add(start, extent)
+        before = scalar.compare("lt", index[dim], start)
+        if scalar.all_of(before, scalar.compare("ge", position, ZERO)) is not FALSE:
+            inner = replaced(index, dim, *(() if stacked else (clamped(position, extent),)))
+            arms.append((before, scalar.cast(call.read(piece, inner), call.dtype)))
+    if not arms:
+        raise Decline("the tensor is empty")
+    result = arms[-1][1]
+    for before, arm in reversed(arms[:-1]):
+        result = scalar.where(before, arm, result)
+    return result
+
+
+@rule("constant_pad_nd")
+def _pad(call: Call, index: Index) -> Expr:
+    inner, inside, shape = list(index), TRUE, call.shape(call.source)
+    for back, before in enumerate(call.args["pad"][::2], start=1):
+        if not algebra.at_most(1, shape[-back]):
+            raise Decline("the padded tensor may be empty")
+        position = algebra.sub(index[-back], call.size(before))
+        limits = scalar.compare("ge", position, ZERO), scalar.compare("lt", position, shape[-back])
+        inside, inner[-back] = scalar.all_of(inside, *limits), clamped(position, shape[-back])
+    fill = scalar.cast(call.read(call.args["value"]), call.dtype)
+    return scalar.where(inside, call.read(call.source, inner), fill)

@@ -1,0 +1,100 @@
+"""Which nodes share a storage, and which write each read sees."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from compile_paged.passes import nodes
+
+
+class Ref(NamedTuple):
+    """A tensor that a fused op reads, as `write` left it; None means as it was made."""
+
+    base: Node
+    write: Node | None
+
+    def __str__(self) -> str:
+        return self.base.name
+
+
+def parent(node: Node) -> Node | None:
+    """The tensor that this one is a view of, or the result of changing in place."""
+    call = nodes.producer(node)
+    found = nodes.schema(call)
+    if found is None or not found.returns or not nodes.is_tensor(node):
+        return None
+    if nodes.name(node) != "_unsafe_view" and not found.returns[0].alias_info:
+        return None
+    own = nodes.value(node).untyped_storage()._cdata
+    shared = (x for x in nodes.operands(node) if nodes.value(x).untyped_storage()._cdata == own)
+    return next(shared, None)
+
+
+def changes_data(node: Node) -> bool:
+    is_view = nodes.schema(node) is not None and torch.Tag.inplace_view in node.target.tags  # type: ignore[union-attr]
+    return bool(nodes.written(node)) and not is_view
+
+
+class Memory:
+    """A snapshot of the graph as it was traced."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.position = {node: i for i, node in enumerate(graph.nodes)}
+        self.base: dict[Node, Node] = {}
+        self.storage: dict[Node, Node] = {}  # inputs may share one while being their own bases
+        self.aliases: dict[Node, list[Node]] = defaultdict(list)
+        self._writes: dict[Node, list[Node]] = defaultdict(list)
+        owners: dict[int, Node] = {}
+        for node in graph.nodes:
+            if nodes.is_tensor(node):
+                above = parent(node)
+                self.base[node] = node if above is None else self.base[above]
+                key = nodes.value(node).untyped_storage()._cdata
+                self.storage[node] = owners.setdefault(key, node)
+                self.aliases[self.storage[node]].append(node)
+            if changes_data(node):
+                for storage in {self.storage[x] for x in nodes.written(node)}:
+                    self._writes[storage].append(node)
+
+    def writes(self, node: Node) -> list[Node]:
+        return self._writes.get(self.storage[node], [])
+
+    def _count(self, node: Node, time: int) -> int:
+        return bisect.bisect_left(self.writes(node), time, key=self.position.__getitem__)
+
+    def ref(self, node: Node, time: int) -> Ref:
+        """What a read of `node` sees just before position `time`."""
+        count = self._count(node, time)
+        return Ref(self.base[node], self.writes(node)[count - 1] if count else None)
+
+    def next_write(self, ref: Ref) -> Node | None:
+        count = self._count(ref.base, self.position[ref.write] + 1) if ref.write else 0
+        writes = self.writes(ref.base)
+        return writes[count] if count < len(writes) else None
+
+    def is_input(self, node: Node) -> bool:
+        return self.storage[node].op in ("placeholder", "get_attr")
+
+    def may_be_cache(self, node: Node) -> bool:
+        """An input that holds data, and is not a weight."""
+        base = self.base[node]
+        example = nodes.value(base)
+        holds_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
+        is_weight = base.meta.get("is_parameter") and not self.writes(base)
+        return base.op == "placeholder" and holds_data and example.ndim > 1 and not is_weight
+
+    def has_effect(self, node: Node) -> bool:
+        """Whether the node matters even when nothing reads its result."""
+        if node.op != "call_function":
+            return node.op != "get_attr"
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return True
+        if (changed := nodes.written(node)) and "." not in nodes.name(node):
+            is_random = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+            return is_random or any(map(self.is_input, changed))
+        return node.is_impure() or (nodes.value(node) is None and not node.users)

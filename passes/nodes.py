@@ -1,0 +1,91 @@
+"""Reading ATen nodes: names, arguments and example values."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
+GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
+REDUCTIONS = {"sum", "amax", "amin", "max", "min", "logsumexp"}
+SIZE_QUERIES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
+_SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")}
+_SHAPE_ONLY |= {f"new_{fill}" for fill in ("empty", "zeros", "ones", "full")} | SIZE_QUERIES
+
+
+def schema(node: Node) -> torch.FunctionSchema | None:
+    return node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
+
+
+def producer(node: Node) -> Node:
+    """The op behind one result of several, or else the node itself."""
+    return node.args[0] if node.target is operator.getitem else node  # type: ignore[return-value]
+
+
+def name(node: Node) -> str:
+    """The op's name, the same for its in-place form and for each of its results."""
+    found = schema(producer(node))
+    if found is None:
+        return node.op if node.op != "call_function" else getattr(node.target, "__name__", "")
+    space, _, short = found.name.partition("::")
+    if short.startswith("__"):
+        return short.strip("_").removeprefix("i")
+    short = short.removesuffix("_")
+    if short in ("max", "min") and found.overload_name == "other":
+        return f"{short}imum"
+    return short if space in ("aten", "prims", "paged") else f"{space}.{short}"
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Every argument by its name in the schema, defaults included."""
+    call = producer(node)
+    found = schema(call)
+    assert found is not None
+    given = dict(zip((a.name for a in found.arguments), call.args, strict=False)) | call.kwargs
+    return {a.name: given.get(a.name, a.default_value) for a in found.arguments}
+
+
+def value(node: Node) -> Any:
+    return node.meta.get("val")
+
+
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, Node) and isinstance(value(x), torch.Tensor)
+
+
+def operands(node: Node) -> list[Node]:
+    return [x for x in producer(node).all_input_nodes if is_tensor(x)]
+
+
+def reads_data(node: Node) -> bool:
+    """Whether the node wants more of its operands than their shapes and dtypes."""
+    return name(node) not in _SHAPE_ONLY
+
+
+def readers(node: Node) -> list[Node]:
+    return list(filter(reads_data, node.users))
+
+
+def is_pointwise(node: Node) -> bool:
+    tags = node.target.tags if isinstance(node.target, torch._ops.OpOverload) else ()
+    return torch.Tag.pointwise in tags or name(node) in (
+        "_to_copy",
+        "clone",
+        "masked_fill",
+        "where",
+    )
+
+
+def written(node: Node) -> list[Node]:
+    """The tensors that the node changes in place."""
+    found = schema(node)
+    if isinstance(node.target, torch._ops.HigherOrderOperator):  # a user's Triton kernel, say
+        return operands(node)
+    if found is None or not found.is_mutable:
+        return []
+    given = arguments(node)
+    changed = [given[a.name] for a in found.arguments if a.alias_info and a.alias_info.is_write]
+    return [x for x in torch.utils._pytree.tree_leaves(changed) if isinstance(x, Node)]

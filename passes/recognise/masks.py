@@ -1,0 +1,143 @@
+"""Which keys a score masks out, and the range of keys that this leaves."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FALSE, TRUE, ZERO, Expr, const, depends, find
+from compile_paged.passes.recognise.factors import is_rounding
+
+FILL = -9984.0  # -1e4 in bfloat16: a key filled at or below this may be skipped
+MARGIN = FILL / 2  # ... provided that the row's maximum is above this
+MAX_CONDITIONS = 6
+
+
+@dataclass(frozen=True)
+class Dead:
+    """When a key is masked, and what it may then score: NaN stands for a fill plus a product."""
+
+    condition: Expr = FALSE
+    fills: frozenset[float] = frozenset()
+
+    @property
+    def finite(self) -> bool:
+        return any(fill != -math.inf for fill in self.fills)
+
+
+def assume(e: Expr, facts: Iterable[Expr]) -> Expr:
+    known = {}
+    for fact in facts:
+        known |= {fact: TRUE, scalar.negate(fact): FALSE}
+    return scalar.substitute(e, known)
+
+
+def _fill(e: Expr) -> tuple[float, bool]:
+    """(c, exact): `e` is c, or else c plus something of a score's usual size."""
+    if e.op == "const":
+        return e.attr, True
+    if is_rounding(e):
+        return _fill(e.args[0])
+    if e.op not in ("add", "mul", "truediv", "neg", "min", "max"):
+        return 0.0, False
+    (a, exact), (b, other_exact) = _fill(e.args[0]), _fill(e.args[-1])
+    if e.op == "neg":
+        return -a, exact
+    if e.op == "add":
+        return a + b, False
+    if e.op in ("min", "max"):
+        return (min if e.op == "min" else max)(a, b), False
+    if other_exact and b and math.isfinite(b):
+        return a * b if e.op == "mul" else a / b, False
+    return 0.0, False
+
+
+def _arithmetic(e: Expr) -> Iterator[Expr]:
+    """The float operations that `e` is made of, outermost first."""
+    yield e
+    if e.op not in ("load", "closed"):
+        for arg in e.args:
+            if arg.is_float:
+                yield from _arithmetic(arg)
+
+
+def _addends(e: Expr) -> list[Expr]:
+    if e.op == "add":
+        return [*_addends(e.args[0]), *_addends(e.args[1])]
+    return _addends(e.args[0]) if is_rounding(e) else [e]
+
+
+def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CONDITIONS) -> Dead:
+    """Assume each condition true and then false, and see whether the score folds to a fill."""
+    choices = (e.args[0] for e in _arithmetic(score) if e.op == "where")
+    condition = next((c for c in choices if not depends(c, products)), None)
+    fill, exact = _fill(score)
+    if fill == -math.inf or (fill <= FILL and condition is None):
+        return Dead(TRUE, frozenset([fill if exact or fill == -math.inf else math.nan]))
+    if condition is None or not budget:
+        # A mask that is a tensor of fills can only be tested when the kernel runs.
+        biases = [a for a in _addends(score) if not depends(a, products)]
+        if not any(key in x.free for x in find("load", *biases)):
+            return Dead()
+        bias = functools.reduce(lambda a, b: scalar.floating("add", a, b), biases)
+        return Dead(scalar.compare("le", bias, const(FILL)), frozenset([math.nan, -math.inf]))
+    yes, no = (
+        dead(assume(score, [fact]), key, products, budget - 1)
+        for fact in (condition, scalar.negate(condition))
+    )
+    return Dead(scalar.where(condition, yes.condition, no.condition), yes.fills | no.fills)
+
+
+def _solve(p: Expr, key: Expr) -> tuple[bool, Expr] | None:
+    """p >= 0 as (True, lo) for key >= lo, or (False, hi) for key < hi."""
+    varying, rest = algebra.partition(p, [key])
+    poly = algebra.terms(varying)
+    if len(poly) != 1:
+        return None
+    ((monomial, slope),) = poly.items()
+    if len(monomial) != 1:
+        return None
+    atom, rising = monomial[0], slope > 0
+    if rising:
+        edge = algebra.mul(algebra.div(rest, slope), -1)  # atom >= edge
+    else:
+        edge = algebra.add(algebra.div(rest, -slope), 1)  # atom < edge
+    if atom is key:
+        return rising, edge
+    if atom.op != "div" or key in atom.args[1].free:
+        return None
+    gap = algebra.sub(atom.args[0], algebra.mul(edge, atom.args[1]))
+    return _solve(gap if rising else algebra.sub(-1, gap), key)
+
+
+def _hull(condition: Expr, key: Expr) -> tuple[Expr, Expr, bool]:
+    """(lo, hi, exact): the condition holds only in [lo, hi), and if exact, throughout."""
+    if key not in condition.free:
+        return ZERO, scalar.where(condition, key.extent, ZERO), True
+    if condition.op == "eq" and condition.args[0].is_int:
+        sides = (scalar.compare(op, *condition.args) for op in ("ge", "le"))
+        return _hull(scalar.all_of(*sides), key)
+    if condition.op in ("and", "or"):
+        los, his, exact = zip(*(_hull(c, key) for c in condition.args), strict=True)
+        both = condition.op == "and"
+        lo = functools.reduce(algebra.maximum if both else algebra.minimum, los)
+        hi = functools.reduce(algebra.minimum if both else algebra.maximum, his)
+        return lo, hi, both and all(exact)
+    if (
+        condition.op == "ge"
+        and condition.args[0].is_int
+        and (edge := _solve(condition.args[0], key))
+    ):
+        return (edge[1], key.extent, True) if edge[0] else (ZERO, edge[1], True)
+    return ZERO, key.extent, False
+
+
+def bounds(live: Expr, key: Expr) -> tuple[Expr, Expr, Expr]:
+    """(lo, hi, the part of `live` that they do not capture)."""
+    lo, hi, _ = _hull(live, key)
+    rest = [c for c in scalar.conjuncts(live) if not _hull(c, key)[2]]
+    lo, hi = (algebra.minimum(algebra.maximum(x, 0), key.extent) for x in (lo, hi))
+    return lo, hi, scalar.all_of(*rest)

@@ -1,0 +1,243 @@
+"""Reductions over one row of scores, written in terms of the kernel's running statistics.
+
+Any shift that is free of the key will do: sum exp(s - M) * w is (sum exp(s - m) * w) * exp(m - M).
+That one identity covers softmax, sinks, log-sum-exp and merges across blocks or ranks.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import FLOAT, Expr, const, depends, find, walk
+from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
+from compile_paged.ir.spec import MIXED, PEAK
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.recognise import factors
+from compile_paged.passes.recognise.tiles import Products
+
+MASS = spec.sum_slot(0)
+MAX_SINKS = 8
+
+
+class Mismatch(Decline):
+    """A reduction does not run over the scores of this softmax."""
+
+
+@dataclass
+class Affine:
+    """A value as `outer(core)`, where `outer` scales by `slope` and shifts."""
+
+    core: Expr
+    rounded: Expr  # `core` with eager's last rounding
+    slope: float = 1.0
+    outer: Callable[[Expr], Expr] = lambda x: x
+
+
+@dataclass
+class Term:
+    """exp(exponent) times other factors; zero where a gate is false."""
+
+    exponent: Affine
+    factors: list[Expr] = field(default_factory=list)
+    gates: list[Expr] = field(default_factory=list)
+    hides_nan: bool = False
+    rounded: bool = False
+
+
+class Softmax:
+    def __init__(self, products: Products) -> None:
+        self.products, self.lifter, self.key = products, products.lifter, products.key
+        self.main: Affine | None = None
+        self.sums = [F1]
+        self.gates: list[Expr] = []  # conditions on the key that zero a probability
+        self.foreign: list[Expr] = []  # statistics of other scores, which are loaded
+        self.peak_type = FLOAT
+        self.known: dict[Expr, Expr] = {}
+        self.express = scalar.transform(self._rule)
+
+    def peel(self, e: Expr) -> Affine:
+        """Strip roundings, constant scales, and shifts by a statistic."""
+        if factors.is_rounding(e):
+            inner = self.peel(e.args[0])
+            if inner.core is e.args[0]:
+                inner.rounded = e
+            return inner
+        if e.op in ("add", "mul", "truediv"):
+            side = e.op == "add" and not self.products.varies(e.args[0])
+            x, other = e.args[side], e.args[not side]
+            scales = e.op != "add" and other.op == "const" and 0 < other.attr < math.inf
+            shifts = e.op == "add" and not self.products.varies(other) and find("closed", other)
+            if scales or shifts:
+                inner = self.peel(x)
+                ratio = 1.0 if shifts else other.attr if e.op == "mul" else 1 / other.attr
+                outer = lambda y: floating(e.op, inner.outer(y), other)  # noqa: E731
+                return Affine(inner.core, inner.rounded, inner.slope * ratio, outer)
+        return Affine(e, e)
+
+    def _scored(self, e: Expr) -> bool:
+        return depends(e, self.products.slots)
+
+    def term(self, e: Expr, closed: Expr) -> Term:
+        exponents, others, gates, hides_nan = [], [], [], False
+        pending = factors.flatten(e, self._scored)
+        while pending:
+            f = pending.pop()
+            if not self._scored(f):
+                others.append(f)
+            elif f.op in ("exp", "exp2"):
+                scale = const(math.log(2) if f.op == "exp2" else 1.0)
+                exponents.append(floating("mul", f.args[0], scale))
+            elif f.op == "where" and F0 in f.args[1:] and not self._scored(f.args[0]):
+                kept = f.args[2] is F0
+                gates.append(f.args[0] if kept else scalar.negate(f.args[0]))
+                pending += factors.flatten(f.args[1 if kept else 2], self._scored)
+            elif (inner := _under_nan_test(f)) is not None:
+                hides_nan = True
+                pending += factors.flatten(inner, self._scored)
+            else:
+                exponents += [f, f]
+        if len(exponents) != 1:
+            raise Mismatch(
+                "what is summed over the keys is not exp(score) times a weight",
+                closed.attr.node,
+                "apply nothing but casts, scales and masks between the softmax and this line",
+            )
+        rounded = any(
+            factors.is_rounding(x) and self._scored(x) and find("exp", x) for x in walk(e)
+        )
+        return Term(self.peel(exponents[0]), others, gates, hides_nan, rounded)
+
+    def peak_of(self, value: Affine, closed: Expr) -> Expr:
+        """The value at the row's best key. The first value asked about defines the scores."""
+        self.main = self.main or value
+        if value.core is not self.main.core:
+            raise Mismatch(
+                "this reduction does not run along the keys of the scores that weigh the values",
+                closed.attr.node,
+                "normalise the masked scores along the key axis",
+            )
+        return self.express(value.outer(floating("truediv", PEAK, const(self.main.slope))))
+
+    def total(self, term: Term, closed: Expr, accumulator: Callable[[list[Expr]], Expr]) -> Expr:
+        """A sum over the keys. `accumulator` names the slot that sums the factors that vary."""
+        shift = floating("exp", self.peak_of(term.exponent, closed))
+        varying = [f for f in term.factors if self.key in f.free]
+        gates = [g for g in term.gates if self.key in g.free]
+        varying += [where(g, F1, F0) for g in gates]
+        if find("closed", *varying):
+            raise Mismatch("a weight depends on both the key and a statistic", closed.attr.node)
+        scales = [self.express(f) for f in term.factors if self.key not in f.free]
+        result = factors.product([accumulator(varying), shift, *scales])
+        kept = [self.express(g) for g in term.gates if self.key not in g.free]
+        if gates:
+            self.gates += gates
+            kept.append(compare("ne", MASS, F0))
+        if term.hides_nan:
+            if spec.sum_slot(0) not in result.free:
+                raise Decline(
+                    "NaN is replaced in weights that are not normalised", closed.attr.node
+                )
+            probability = factors.product([shift, *scales])
+            kept.append(compare("eq", probability, probability))
+        return where(scalar.all_of(*kept), result, F0)
+
+    def weighted_sum(self, varying: list[Expr]) -> Expr:
+        weight = factors.product(varying)
+        if weight not in self.sums:
+            self.sums.append(weight)
+        return spec.sum_slot(self.sums.index(weight))
+
+    def _rule(self, e: Expr) -> Expr | None:
+        if e.op != "closed":
+            return None
+        if e not in self.known:
+            count = len(self.products.dots), len(self.products.closed)
+            try:
+                self.known[e] = self.resolve(e)
+            except Mismatch:
+                if e.attr.part:
+                    raise
+                self.products.forget(*count)
+                self.foreign.append(e)
+                self.known[e] = self.lifter.materialise(e)
+        return self.known[e]
+
+    def resolve(self, closed: Expr) -> Expr:
+        """A maximum or a sum along the keys, with up to a few sink columns before or after."""
+        extra = algebra.sub(self.lifter.extent(closed), self.key.extent)
+        failure = Mismatch(
+            "the softmax is not over the keys whose values are summed",
+            closed.attr.node,
+            "take the softmax along the key axis, over all keys at once",
+        )
+        if extra.op == "const" and 0 <= extra.attr <= MAX_SINKS and closed.attr.kind != "min":
+            for first in dict.fromkeys((0, extra.attr)):
+                try:
+                    result = self.along(closed, algebra.add(self.key, first))
+                except Mismatch as mismatch:
+                    failure = mismatch
+                    continue
+                start = algebra.lift(0) if first else self.key.extent
+                sinks = (self.lifter.open(closed, algebra.add(start, i)) for i in range(extra.attr))
+                join = functools.partial(floating, "add" if closed.attr.kind == "sum" else "max")
+                return functools.reduce(join, map(self.express, sinks), result)
+        raise failure
+
+    def along(self, closed: Expr, position: Expr) -> Expr:
+        body = self.products.extract(self.lifter.open(closed, position))
+        if closed.attr.kind == "sum":
+            return self.total(self.term(body, closed), closed, self.weighted_sum)
+        result = self.peak_of(self.peel(body), closed)
+        if not closed.attr.part:
+            self.peak_type = nodes.value(closed.attr.node).dtype
+        return result
+
+
+def _under_nan_test(e: Expr) -> Expr | None:
+    """x, if `e` is x with NaN replaced by zero. A probability is never infinite."""
+    if e.op != "where" or e.args[0].op not in ("eq", "ne"):
+        return None
+    test, (x, y) = e.args[0], e.args[0].args
+    zeroed, kept = e.args[1:] if test.op == "ne" else e.args[:0:-1]
+    while kept.op == "where" and kept.args[0].op == "eq" and kept.args[0].args[0] is x:
+        limit = kept.args[0].args[1]
+        if limit.op != "const" or math.isfinite(limit.attr):
+            break
+        kept = kept.args[2]
+    return x if x is y is kept and zeroed is F0 else None
+
+
+def simplify(result: Expr) -> Expr:
+    """Cancel what the shift leaves behind, so that a plain softmax comes out as MIXED / MASS."""
+    sums = [x for x in result.free if x.op == "slot" and x is not PEAK]
+    if not sums:  # a bare maximum: the kernel's ignores NaN, and eager's does not
+        poisoned = scalar.all_of(compare("ne", MASS, MASS), compare("ne", PEAK, const(math.inf)))
+        return scalar.substitute(result, {PEAK: where(poisoned, const(math.nan), PEAK)})
+
+    def is_unit(f: Expr) -> bool:
+        """exp(x - x): one, or NaN for an empty row, where the sums give NaN too."""
+        x = f.args[0] if f.op == "exp" else f
+        while x.op == "mul" and x.args[1].op == "const":
+            x = x.args[0]
+        negated = x.args[1] if f.op == "exp" and x.op == "add" else x
+        return negated.op == "neg" and factors.unrounded(negated.args[0]) is x.args[0]
+
+    def rule(e: Expr) -> Expr | None:
+        if e.op in ("eq", "ne") and factors.unrounded(e.args[0]) is PEAK and e.args[1] is NEG_INF:
+            return compare(e.op, MASS, F0)
+        if e.op not in ("mul", "truediv") or MIXED not in e.free:
+            return None
+        parts = factors.flatten(e, lambda x: depends(x, sums))
+        for unit in filter(is_unit, list(parts)):
+            if factors.reciprocal(unit) in parts:
+                parts.remove(unit)
+                parts.remove(factors.reciprocal(unit))
+        return factors.product(scalar.rebuild(f, [visit(a) for a in f.args]) for f in parts)
+
+    visit = scalar.transform(rule)
+    return visit(factors.without_roundings(result, sums))

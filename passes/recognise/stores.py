@@ -1,0 +1,258 @@
+"""In-place writes to an input: cache writes, block copies and gathers into a workspace."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+from torch.fx import Node
+
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, buffer, find, load, var, walk
+from compile_paged.ir.spec import Nest, Scatter, Store
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline, Unrelated
+from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.lift import gathers
+from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
+from compile_paged.passes.memory import Ref
+from compile_paged.passes.recognise import digits, overlap
+
+INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
+MAX_REDUCTION = 1024
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+# Operations whose every bit a kernel reproduces. The powers and logarithms make ue8m0 scales.
+_EXACT = {
+    *("clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "constant_pad_nd", "where"),
+    *("masked_fill", "masked_select", "nan_to_num", "mul", "div", "reciprocal", "neg", "abs"),
+    *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "amax", "amin", "max", "min"),
+    *("round", "floor", "ceil", "trunc", "log2", "exp2", "pow", "add", "sub", "rsub", "index_put"),
+    *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "lift_fresh_copy"),
+    *("full", "full_like", "new_full", "scalar_tensor", "empty", "empty_like", "new_empty"),
+    *nodes.GATHERS,
+}
+
+
+def _exact(scene: Scene) -> Callable[[Node, Index], bool]:
+    """Look inside quantisation and packing; leave projections, norms and RoPE."""
+
+    def inline(node: Node, index: Index) -> bool:
+        if node in scene.replaced or not nodes.is_tensor(node):
+            return False
+        example, name, inputs = nodes.value(node), nodes.name(node), nodes.operands(node)
+        if not example.is_floating_point():
+            return True
+        if name in ("add", "sub", "rsub"):
+            whole = [x for x in inputs if scene.sizes.shape(x) == scene.sizes.shape(node)]
+            return len(whole) < 2 and nodes.arguments(node)["alpha"] == 1
+        if name == "pow":
+            return nodes.arguments(node)["self"] == 2
+        return name in _EXACT
+
+    return inline
+
+
+def recognise(scene: Scene, write: Node) -> Fusion:
+    try:
+        return _recognise(scene, write, _exact(scene))
+    except Unrelated:
+        raise
+    except Decline:  # let the next compiler build the values, and store those
+        return _recognise(scene, write, lambda node, index: False)
+
+
+def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool]) -> Fusion:
+    time = scene.memory.position[write]
+    lifter = Lifter(scene.memory, scene.sizes, time, inline)
+    lifter.filters = True
+    call = Call(lifter, write, time)
+    if call.args.get("accumulate") or call.args.get("reduce") or len(nodes.written(write)) > 1:
+        raise Unrelated("this adds to what is there")
+    target = nodes.value(call.source)
+    layout = zip(scene.sizes.strides(call.source), call.shape(call.source), strict=True)
+    if any(stride is ZERO and extent is not ONE for stride, extent in layout):
+        raise Unrelated("the target overlaps itself")
+
+    def lift(index: Index) -> tuple[Expr, Expr]:
+        place, value = _assignment(call, index)
+        return call.read(call.source, place), _reductions(lifter, scalar.cast(value, target.dtype))
+
+    nests = []
+    for index in digits.cut(digits.fresh(_domain(call)), lift):
+        element, value = lift(index)
+        if element.op != "load":
+            raise Decline("the target is not a plain view of a tensor", write)
+        lifter.require_current(element)
+        store = Store(element.args[0], element.dtype, element.args[1], value)
+        nests.append(_nest(scene, digits.variables(*index), store))
+    base = scene.memory.base[call.source]
+    scene.sizes.fix_divisors(spec.expressions(tuple(nests)), [base])
+    nests = [_ordered(scene, nest, alone=len(nests) == 1) for nest in nests]
+    kind = _label(scene, base, nests[0], list(lifter.opaque))
+    return Fusion(
+        kind, (Scatter(tuple(map(_as_bits, nests))),), [write], write, [*lifter.seen, write]
+    )
+
+
+def gather(scene: Scene, node: Node) -> Fusion:
+    """A ragged gather of pages whose rows are a new tensor."""
+    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[node], _exact(scene))
+
+    def lift(index: Index) -> list[Expr]:
+        return [_reductions(lifter, lifter.at(node, index))]
+
+    nests = []
+    for index in digits.cut(digits.fresh(scene.sizes.shape(node)), lift):
+        store = scene.result(Result(node), index, *lift(index))
+        nests.append(_nest(scene, digits.variables(*index), store))
+    values = [store.value for nest in nests for store in nest.stores]
+    tables = [x for i in find("index", *values) for x in find("load", i) if find("load", x.args[1])]
+    if not any(find("div", x) for x in tables):
+        raise Unrelated("no page is looked up for each row")
+    scene.sizes.fix_divisors(values, [ref.base for ref in refs(*values)])
+    step = Scatter(tuple(map(_as_bits, nests)))
+    return Fusion("cache_gather", (step,), [node], node, list(lifter.seen))
+
+
+def _domain(call: Call) -> Index:
+    if call.name in INDEXED[:2]:
+        return gathers.subscripted_shape(call)
+    shape = call.shape(call.source)
+    if call.name == "scatter":
+        return call.shape(call.args["index"])
+    if call.name in INDEXED:
+        count = algebra.mul(*call.shape(call.args["index"]))
+        return (*shape[: call.dim()], count, *shape[call.dim() + 1 :])
+    return shape
+
+
+def _assignment(call: Call, index: Index) -> tuple[Index, Expr]:
+    """The element of the target that a point of the domain writes, and its new value."""
+    if call.name in INDEXED[:2]:
+        values = call.args["values"]
+        spare = max(nodes.value(values).ndim - len(index), 0)
+        return gathers.subscripted(call, index), call.read(values, (ZERO,) * spare + index)
+    if call.name not in INDEXED:
+        if call.name not in _EXACT | {"zero", "fill"}:
+            raise Unrelated(f"`{call.name}` is left to the next compiler")
+        source = call.args.get("src")
+        return index, call.read(source, index) if source else call.lifter.apply(call.node, index)
+    value = next(call.args[k] for k in ("source", "src", "value") if k in call.args)
+    position = index if call.name == "scatter" else index[call.dim() :][:1]
+    return gathers.along(call, index, position, wraps=call.name == "index_fill"), call.read(
+        value, index
+    )
+
+
+def _reductions(lifter: Lifter, e: Expr, depth: int = 0) -> Expr:
+    """A short maximum, as for a scale, is taken in the kernel. Other reductions are inputs."""
+
+    def rule(x: Expr) -> Expr | None:
+        if x.op != "closed" or isinstance(x.attr, gathers.Filter):
+            return None
+        extent = lifter.extent(x)
+        if (
+            x.attr.kind == "sum"
+            or depth
+            or not lifter.sizes.traced(extent) <= MAX_REDUCTION
+            or not x.free
+        ):
+            return lifter.materialise(x)
+        lifter.sizes.require_constant(extent)
+        axis = var("k", extent)
+        return scalar.reduce(
+            x.attr.kind, axis, _reductions(lifter, lifter.open(x, axis), depth + 1)
+        )
+
+    return scalar.transform(rule)(e)
+
+
+def _unfiltered(axes: list[Expr], store: Store) -> tuple[list[Expr], Store, Expr]:
+    """A write over the true points of a mask is one over all points, guarded by the mask."""
+    picks = find("closed", store.address, store.value)
+    if not picks:
+        return axes, store, TRUE
+    (j,), chosen = picks[0].args, picks[0].attr
+    if j not in axes or any(p.args != (j,) or p.attr[:2] != chosen[:2] for p in picks):
+        raise Decline(
+            "the slots and the values are filtered by different masks", advice="use one mask"
+        )
+    points = {p: chosen.points[p.attr.dim] for p in picks}
+    store = spec.map_expressions(store, scalar.transform(points.get))
+    if j in store.address.free | store.value.free or find("closed", chosen.mask):
+        raise Decline(
+            "only one of the slots and the values is filtered by the mask",
+            advice="index both by the mask, as in `cache[slots[real]] = k[real]`",
+        )
+    return [*chosen.points, *(v for v in axes if v is not j)], store, chosen.mask
+
+
+def _nest(scene: Scene, axes: list[Expr], store: Store) -> Nest:
+    """Rows are the axes that choose a slot or a scale; columns run over a whole axis of the target."""
+    axes, store, valid = _unfiltered(axes, store)
+    chosen = [e for e in walk(store.address, store.value) if e.op in ("index", "reduce")]
+    per_row = valid.free.union(*(e.free for e in chosen))
+    columns = [v for v in axes if v not in per_row]
+    if isinstance(store.buffer.attr, Ref) and not any(e.free for e in find("index", store.address)):
+        whole = set(scene.sizes.shape(store.buffer.attr.base)[1:])
+        while len(columns) > 1 and (
+            columns[0].extent not in whole or columns[0].extent.op != "const"
+        ):
+            del columns[0]
+    rows = [v for v in axes if v not in columns]
+    nest = Nest(tuple(rows), (dataclasses.replace(store, columns=tuple(columns)),), valid)
+    names = digits.rename(rows, "r") | digits.rename(columns, "c")
+    return spec.map_expressions(nest, scalar.transform(names.get))
+
+
+def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
+    """Eager reads all of the value before it writes any."""
+    (written,) = overlap.writes(scene, nest)
+    same = [a for a in overlap.reads(scene, nest) if a.storage is written.storage]
+    clashes = [a for a in same if not (alone and overlap.disjoint(a, written))]
+    if (
+        alone
+        and all(a == written for a in clashes)
+        and not find("index", written.address)
+        or not clashes
+    ):
+        return nest
+    if not alone or not overlap.private_columns([written, *clashes], nest.stores[0].columns):
+        raise Decline("the write overlaps what it reads", advice="clone the value first")
+    return dataclasses.replace(nest, coupled=nest.rows, reads_first=True)
+
+
+def _as_bits(nest: Nest) -> Nest:
+    """A plain copy moves integers, so that every dtype and every NaN arrives unchanged."""
+    (store,) = nest.stores
+    if store.value.op != "load" or store.value.dtype != store.dtype or not store.value.is_float:
+        return nest
+    bits = _BITS[store.dtype.itemsize]
+    store = dataclasses.replace(store, dtype=bits, value=load(*store.value.args, bits))
+    return dataclasses.replace(nest, stores=(store,))
+
+
+def _label(scene: Scene, target: Node, nest: Nest, opaque: list[Ref]) -> str:
+    """Rows that come out of a cache make a copy or a gather. New tokens make a write."""
+    (store,) = nest.stores
+    indexed = any(e.free for e in find("index", store.address))
+    for x in find("load", store.value):
+        source = x.args[0].attr.base
+        if x.args[0].attr in opaque and nodes.name(source) == "_to_copy":  # from another device
+            moved = nodes.operands(source)[0]
+            if indexed and nodes.name(scene.memory.base[moved]) in nodes.GATHERS:
+                return "block_copy"
+        if not scene.memory.may_be_cache(source):
+            continue
+        shape, own = scene.sizes.shape(source), scene.sizes.shape(target)
+        same = scene.memory.storage[source] is scene.memory.storage[target]
+        looked_up = any(e.free for e in find("index", x.args[1]))
+        if x is store.value and (same or len(shape) == len(own)) and indexed == looked_up:
+            is_new = shape[0] in [v.extent for v in nest.rows] if indexed else len(shape) < 4
+            if same or (shape[1:] == own[1:] and not is_new and (indexed or len(nest.rows) == 0)):
+                return "block_copy"
+        if not indexed and looked_up and not same:
+            return "cache_gather"
+    return "cache_write"

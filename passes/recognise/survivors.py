@@ -1,0 +1,69 @@
+"""Who else reads the scores. Fusing saves nothing unless every such reader goes too."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from torch.fx import Node
+
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.fusion import Scene
+
+
+def followers(scene: Scene, node: Node) -> list[Node]:
+    """The readers of a node; after a write, those of every alias."""
+    memory = scene.memory
+    if not nodes.written(node):
+        return nodes.readers(node)
+    aliases = memory.aliases[memory.storage[nodes.written(node)[0]]]
+    later = (u for a in aliases for u in nodes.readers(a))
+    return [u for u in later if memory.position[u] > memory.position[node]]
+
+
+def frontier(
+    scene: Scene,
+    products: Iterable[Node],
+    roots: Collection[Node],
+    ends: Collection[Node],
+    what: str,
+) -> tuple[list[Node], list[Node]]:
+    """(the region from the products to the roots, the other reductions in which it ends)."""
+    region, reductions = dict.fromkeys(products), {}
+    pending = list(region)
+    while pending:
+        node = pending.pop()
+        for user in followers(scene, node):
+            if user in region or user in roots or user in scene.replaced:
+                continue
+            if user in ends or nodes.name(user) in nodes.REDUCTIONS:
+                reductions[user] = None
+            elif scene.memory.has_effect(user) or nodes.name(user) in nodes.PRODUCTS:
+                use = "returned" if user.op == "output" else f"read by `{nodes.name(user)}`"
+                raise Decline(
+                    f"the {what} are also {use}, so they must be built in full",
+                    node if user.op == "output" else user,
+                    f"drop that use of the {what}, or keep only a maximum or a sum along the keys",
+                )
+            else:
+                region[user] = None
+                pending.append(user)
+    return list(region), list(reductions)
+
+
+def outlives(scene: Scene, start: Node, absorbed: Collection[Node]) -> bool:
+    """Whether something needs `start` once the absorbed nodes are gone."""
+    seen, pending = {start}, [start]
+    while pending:
+        for user in followers(scene, pending.pop()):
+            if user in seen or user in absorbed:
+                continue
+            if (
+                scene.memory.has_effect(user)
+                or nodes.name(user) in nodes.PRODUCTS
+                or len(seen) > 64
+            ):
+                return True
+            seen.add(user)
+            pending.append(user)
+    return False

@@ -1,0 +1,234 @@
+"""What attention and the indexer share: query-key products, and which axes make a tile's rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+from torch.fx import Node
+
+from compile_paged.ir import scalar, spec
+from compile_paged.ir.expr import ONE, Expr, depends, find, var, walk
+from compile_paged.ir.spec import Dot, Runs
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline, Unrelated
+from compile_paged.passes.fusion import Scene
+from compile_paged.passes.lift.lifter import Index, Lifter, refs
+from compile_paged.passes.memory import Ref, parent
+from compile_paged.passes.recognise import digits, factors
+from compile_paged.passes.survey import Role
+
+T = TypeVar("T", bound=spec.Tiled)
+KEY = "n"
+MAX_DOTS, MAX_DEPTH = 8, 1024
+_FACTORIES = ("full", "zeros", "ones", "scalar_tensor", "arange")
+
+
+def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bool]:
+    """Look inside what would be context-sized, and what costs nothing; leave the rest."""
+    always = set(forced)
+
+    def inline(node: Node, index: Index) -> bool:
+        if node in always:
+            return True
+        if node in scene.replaced or not nodes.is_tensor(node):
+            return False
+        if not nodes.value(node).is_floating_point():
+            return True
+        if any(v.attr == KEY for i in index for v in i.free):
+            return not _returned(scene, node)
+        name, inputs = nodes.name(node), nodes.operands(node)
+        if name in ("mul", "div") and sum(nodes.value(x).ndim > 0 for x in inputs) < 2:
+            return True
+        is_copy = name in ("clone", "_to_copy", "lift_fresh_copy", *nodes.GATHERS)
+        return (
+            is_copy
+            or any(f in name for f in _FACTORIES)
+            or bool(scene.survey[node] & Role.STATISTIC)
+        )
+
+    return inline
+
+
+def _returned(scene: Scene, node: Node) -> bool:
+    """Concatenated keys that the graph returns are a new cache, which is read as it is."""
+    aliases = scene.memory.aliases[scene.memory.storage[node]]
+    return nodes.name(node) == "cat" and any(u.op == "output" for a in aliases for u in a.users)
+
+
+def follow(scene: Scene, start: Node, accept: Callable[[Node, Node], bool]) -> list[Node]:
+    """`start` and its line of sole users that `accept(node, user)` allows."""
+    chain = [start]
+    while len(users := nodes.readers(chain[-1])) == 1 and accept(chain[-1], users[0]):
+        chain.append(users[0])
+    while parent(chain[-1]) is not None:
+        chain.pop()
+    return chain
+
+
+def rearranges(node: Node, user: Node) -> bool:
+    """Whether `user` holds the same numbers as `node`, perhaps in another order or float type."""
+    name = nodes.name(user)
+    if name not in ("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze"):
+        if name not in ("clone", "_to_copy", "alias", "expand"):
+            return False
+    before, after = nodes.value(node), nodes.value(user)
+    if name == "expand":
+        return [str(n) for n in before.shape] == [str(n) for n in after.shape]
+    if name == "_to_copy":
+        return after.dtype in (*factors.HALVES, scalar.FLOAT) and after.device == before.device
+    return bool(after.dtype == before.dtype)
+
+
+def is_product(e: Expr, key: Expr) -> bool:
+    return e.op == "closed" and key in e.free and e.attr.kind == "sum"
+
+
+def opened(lifter: Lifter, e: Expr, key: Expr) -> list[Expr]:
+    """`e` and a term of each product in it: all that decides how to split the digits."""
+    products = [c for c in walk(e) if is_product(c, key)]
+    return [e, *(lifter.open(c, var("d", lifter.extent(c))) for c in products)]
+
+
+class Products:
+    """The query-key products of one candidate. Each becomes a slot, with its scales outside."""
+
+    def __init__(self, scene: Scene, lifter: Lifter, key: Expr) -> None:
+        self.scene, self.lifter, self.key = scene, lifter, key
+        self.dots: list[Dot] = []
+        self.closed: dict[Expr, Expr] = {}  # each product, in terms of slots
+        self.extract = scalar.transform(self._rule)
+
+    @property
+    def slots(self) -> frozenset[Expr]:
+        return frozenset(map(spec.dot_slot, range(len(self.dots))))
+
+    def forget(self, dots: int, closed: int) -> None:
+        """Drop the products found since there were this many."""
+        del self.dots[dots:]
+        self.closed = dict(list(self.closed.items())[:closed])
+        self.extract = scalar.transform(self._rule)
+
+    def varies(self, e: Expr) -> bool:
+        return self.key in e.free or depends(e, self.slots)
+
+    def _rule(self, e: Expr) -> Expr | None:
+        if self.key not in e.free:
+            return e
+        if e.op != "closed":
+            return None
+        if e in self.closed:
+            return self.closed[e]
+        if is_product(e, self.key):
+            axis = var(f"d{len(self.dots)}", self.lifter.extent(e))
+            term = self.lifter.close(self.lifter.open(e, axis))
+            if any(self._is_query(f, axis) for f in self._factors(term, axis)):
+                self.lifter.sizes.require_constant(axis.extent)
+                parts = digits.pieces(axis, digits.seams([term], axis))
+                sums = [self.add(v, scalar.substitute(term, {axis: at})) for v, at in parts]
+                self.closed[e] = functools.reduce(functools.partial(scalar.floating, "add"), sums)
+                return self.closed[e]
+        return self.lifter.materialise(e)
+
+    def _is_query(self, factor: Expr, axis: Expr) -> bool:
+        return self.key not in factor.free and (axis in factor.free or axis.extent is ONE)
+
+    def _factors(self, term: Expr, axis: Expr) -> list[Expr]:
+        """Enter a rounding only where it holds both the query and the key."""
+
+        def mixes(e: Expr) -> bool:
+            parts = factors.flatten(e, lambda _: True)
+            queries = [f for f in parts if self._is_query(f, axis) and not f.static]
+            return self.key in e.free and any(f.dtype == e.dtype or e.op != "cast" for f in queries)
+
+        return factors.flatten(term, mixes)
+
+    def add(self, axis: Expr, term: Expr) -> Expr:
+        """The sum of `term` over `axis`, in terms of a new slot."""
+        if len(self.dots) == MAX_DOTS or axis.extent.attr > MAX_DEPTH:
+            raise Decline(
+                f"a score may have {MAX_DOTS} products, of up to {MAX_DEPTH} elements each",
+                advice="gather all pages by one index, then take one product",
+            )
+        parts = self._factors(term, axis)
+        inner, scales = (parts, []) if axis.extent is ONE else factors.hoist(parts, [axis])
+        q = factors.product(f for f in inner if self.key not in f.free)
+        k = factors.product(f for f in inner if self.key in f.free)
+        self.dots.append(Dot(axis, q, k))
+        return factors.product([spec.dot_slot(len(self.dots) - 1), *scales])
+
+
+def caches(scene: Scene, key: Expr, *operands: Expr) -> list[Node]:
+    """The inputs that these keys or values are read from."""
+    bases = (r.base for x in _data_loads(key, operands) for r in refs(x.args[0]))
+    return [b for b in dict.fromkeys(bases) if scene.memory.may_be_cache(b)]
+
+
+def _data_loads(key: Expr, operands: Sequence[Expr]) -> list[Expr]:
+    return [x for x in find("load", *operands) if key in x.free and x.dtype.itemsize <= 4]
+
+
+def blame(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
+    """The reason why a context-sized tensor had to be taken as it is."""
+    node = ref.write or ref.base
+    why = lifter.opaque.get(ref) or Decline(f"`{nodes.name(node)}` computes them", node)
+    advice = why.advice or f"keep the {what} pointwise, or move this step out of the attention"
+    return Decline(f"cannot see through the {what}: {why.reason}", why.node, advice)
+
+
+def require_cache(
+    scene: Scene, lifter: Lifter, key: Expr, what: str, *operands: Expr
+) -> list[Node]:
+    if found := caches(scene, key, *operands):
+        return found
+    for ref in refs(*_data_loads(key, operands)):
+        if scene.survey[ref.base] & Role.CACHED and not _returned(scene, ref.base):
+            raise blame(scene, lifter, ref, what)
+    raise Unrelated(f"the {what} are not read from a cache")
+
+
+def require_visible(
+    scene: Scene, lifter: Lifter, key: Expr, role: Role, what: str, e: Expr
+) -> None:
+    """Decline if `e` loads a tensor of that role which some operation hid from us."""
+    for ref in refs(*(x.args[0] for x in _data_loads(key, [e]))):
+        found = scene.survey[ref.write or ref.base]
+        if found & role and not found & Role.STATISTIC:
+            raise blame(scene, lifter, ref, what)
+
+
+def _runs(token: Expr, operands: Sequence[Expr], key: Expr) -> Runs | None:
+    """A value loaded for each token, through which alone the keys depend on it."""
+    for op in ("index", "load"):
+        for value in find(op, *operands):
+            if value.free == {token} and value.is_int:
+                hidden = [scalar.substitute(x, {value: spec.RUN_VALUE}) for x in operands]
+                is_table = any(
+                    key in x.free and spec.RUN_VALUE in x.free for x in find("index", *hidden)
+                )
+                if is_table and not any(token in x.free for x in hidden):
+                    return Runs(token, value)
+    return None
+
+
+def arrange(step: T, axes: Sequence[Expr]) -> T:
+    """Fill in `batch`, `rows` and `runs`: rows are the axes that keys and values ignore."""
+    value = getattr(step, "value", None)
+    operands = [d.k for d in step.dots] + ([value] if value else [])
+    batch = [v for v in axes if any(v in x.free for x in operands)]
+    rows = [v for v in axes if v not in batch]
+    runs = None
+    if not any(depends(edge, rows) for edge in (step.lo, step.hi)):
+        runs = next(filter(None, (_runs(v, operands, step.key) for v in batch)), None)
+    if runs:
+        hide = scalar.transform({runs.value: spec.RUN_VALUE}.get)
+        dots = tuple(dataclasses.replace(d, k=hide(d.k)) for d in step.dots)
+        step = dataclasses.replace(step, dots=dots, **({"value": hide(value)} if value else {}))  # type: ignore[arg-type]
+        batch.remove(runs.token)
+        rows.insert(0, runs.token)
+    rows.sort(key=lambda v: v not in step.lo.free | step.hi.free)
+    step = dataclasses.replace(step, batch=tuple(batch), rows=tuple(rows), runs=runs)
+    names = digits.rename(batch, "b") | digits.rename(rows, "r")
+    return spec.map_expressions(step, scalar.transform(names.get))

@@ -1,0 +1,1 @@
+"""Put recognised fusions into the graph: order, merge and emit them."""

@@ -1,0 +1,189 @@
+"""Fewer launches: per-request loops become batches, and neighbouring writes share a kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+from torch.fx import Node
+
+from compile_paged.ir import algebra, scalar, unify
+from compile_paged.ir.expr import Expr, const, find, size, var
+from compile_paged.ir.spec import Attention, Indexer, Nest, Scatter, Tiled
+from compile_paged.passes import nodes
+from compile_paged.passes.fusion import Fusion, Scene
+from compile_paged.passes.lift.lifter import refs
+from compile_paged.passes.recognise import overlap
+from compile_paged.passes.rewrite.schedule import Schedule
+
+MAX_MEMBERS, MAX_NESTS = 64, 256  # both end up as kernel arguments, of which a GPU takes 4 KiB
+S = TypeVar("S", Attention, Indexer, Nest)
+
+
+def parameter(bindings: dict[object, Expr], value: Expr, among: Sequence[Expr]) -> Expr:
+    """A size that holds `value`, with a range that does not give its value away."""
+    name = ("parameter", len(bindings))
+    bindings[name] = value
+    return size(name, 0 if all(map(algebra.nonnegative, among)) else None)
+
+
+def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
+    """One spec in which `member` counts through `specs`. Rows that a member lacks are not valid."""
+    ragged: list[tuple[str, Expr]] = []
+
+    def choose(options: Sequence[Expr]) -> Expr:
+        chosen = scalar.pick(member, options)
+        if chosen.op != "pick" or options[0].op == "buffer":
+            return chosen
+        return scalar.pick(member, [parameter(bindings, x, options) for x in options])
+
+    def extent(variables: Sequence[Expr]) -> Expr:
+        extents = [v.extent for v in variables]
+        ragged.append((variables[0].attr, choose(extents)))
+        return parameter(bindings, functools.reduce(algebra.maximum, extents), extents)
+
+    rolled = unify.unify(specs, choose, extent)
+    limits = [(v, limit) for name, limit in ragged for v in rolled.rows if v.attr == name]
+    valid = scalar.all_of(*(scalar.compare("lt", v, limit) for v, limit in limits), rolled.valid)
+    return dataclasses.replace(rolled, valid=valid)
+
+
+def _combined(members: Sequence[Fusion]) -> Fusion:
+    parts = [part for m in members for part in m.parts or [m]]
+    replaces = [node for m in members for node in m.replaces]
+    region = [node for m in members for node in m.region]
+    return Fusion(members[0].kind, (), replaces, members[0].anchor, region, parts)
+
+
+def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
+    """Matches of one outline on one cache differ only in their request."""
+    latest: dict[Hashable, Fusion] = {}
+    for fusion in fusions:
+        step = fusion.steps[0]
+        if not isinstance(step, Tiled) or step.runs:
+            continue
+        keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
+        key = (unify.outline(fusion.steps), *(ref.base for ref in refs(*keys)))
+        if isinstance(step, Indexer):  # its dead columns are results too
+            key += (step.key, step.rank)
+        group = latest.get(key)
+        latest[key] = fusion
+        if group and len(group.parts) < MAX_MEMBERS and not schedule.needs(fusion, group):
+            merged = _combined([group, fusion])
+            if schedule.merge(merged, [group, fusion]):
+                latest[key] = merged
+    for group in schedule.order():
+        if isinstance(group, Fusion) and not group.steps:
+            member = var("member", const(len(group.parts)))
+            for steps in zip(*(part.steps for part in group.parts), strict=True):
+                step = _roll(steps, member, group.bindings)
+                group.steps += (dataclasses.replace(step, batch=(member, *step.batch)),)
+
+
+class _Launch:
+    """Writes that one kernel makes. Each chain is in order, and no two chains meet."""
+
+    def __init__(self, scene: Scene, fusion: Fusion) -> None:
+        self.scene, self.fusion = scene, fusion
+        self.chains = [[nest] for nest in _nests(fusion)]
+        self.products = 0
+
+    def extended(self, fusion: Fusion) -> list[list[Nest]] | None:
+        chains = list(self.chains)
+        for nest in _nests(fusion):
+            met = [
+                i
+                for i, c in enumerate(chains)
+                if any(overlap.conflict(self.scene, x, nest) for x in c)
+            ]
+            if not met:
+                chains.append([nest])
+                continue
+            joined = [x for i in met for x in chains[i]] + [nest]
+            if not self._in_sequence(joined):
+                return None
+            chains = [c for i, c in enumerate(chains) if i not in met] + [joined]
+        return chains if sum(map(len, chains)) <= MAX_NESTS else None
+
+    def _in_sequence(self, chain: list[Nest]) -> bool:
+        if len(chain) > MAX_MEMBERS or len({unify.outline(nest) for nest in chain}) > 1:
+            return False
+        written = [a for nest in chain for a in overlap.writes(self.scene, nest)]
+        read = [a for nest in chain for a in overlap.reads(self.scene, nest)]
+        shared = [a for a in read if a.storage is written[0].storage]
+        if shared and chain[0].rows and not chain[0].reads_first:
+            return False
+        return overlap.private_columns(written + shared, chain[0].stores[0].columns)
+
+    def finish(self) -> None:
+        bindings, nests, single = self.fusion.bindings, [], []
+        for chain in self.chains:
+            if len(chain) == 1:
+                single += chain
+                continue
+            turn = var("turn", const(len(chain)))
+            nest = _roll(chain, turn, bindings)
+            rows = (turn, *nest.rows)
+            nests.append(dataclasses.replace(nest, rows=rows, coupled=rows, sequence=turn))
+        alike = defaultdict(list)
+        for nest in _share_rows(single, by_scale=True):
+            alike[unify.outline(nest)].append(nest)
+        for group in alike.values():
+            for i in range(math.ceil(len(group) / MAX_MEMBERS)):
+                chunk = group[i * MAX_MEMBERS : (i + 1) * MAX_MEMBERS]
+                if len(chunk) > 2:
+                    member = var("member", const(len(chunk)))
+                    nest = _roll(chunk, member, bindings)
+                    chunk = [dataclasses.replace(nest, rows=(member, *nest.rows))]
+                nests += chunk
+        self.fusion.steps = (Scatter(tuple(_share_rows(nests, by_scale=False))),)
+
+
+def _nests(fusion: Fusion) -> tuple[Nest, ...]:
+    assert isinstance(fusion.steps[0], Scatter)
+    return fusion.steps[0].nests
+
+
+def _share_rows(nests: Sequence[Nest], by_scale: bool) -> list[Nest]:
+    """Join nests over the same rows; with `by_scale`, only those that share a reduction."""
+    joined: dict[Hashable, Nest] = {}
+    for i, nest in enumerate(nests):
+        scales = frozenset(find("reduce", *(store.value for store in nest.stores)))
+        alone = nest.coupled or (by_scale and not scales)
+        key = i if alone else (nest.rows, nest.valid, scales if by_scale else None)
+        if key in joined:
+            nest = dataclasses.replace(nest, stores=joined[key].stores + nest.stores)
+        joined[key] = nest
+    return list(joined.values())
+
+
+def batch_writes(scene: Scene, schedule: Schedule, fusions: Sequence[Fusion]) -> None:
+    """A write joins the launch before it, unless that would hold values across a whole layer."""
+    launches: list[_Launch] = []
+    for fusion in fusions:
+        if not isinstance(fusion.steps[0], Scatter):
+            continue
+        last = launches[-1] if launches else None
+        if last and _may_join(scene, last.fusion, fusion):
+            between = schedule.between(last.fusion, fusion)
+            products = last.products + sum(
+                isinstance(x, Node) and nodes.name(x) in nodes.PRODUCTS for x in between
+            )
+            merged = _combined([last.fusion, fusion])
+            chains = last.extended(fusion) if products < 3 else None
+            if chains and schedule.merge(merged, [last.fusion, fusion]):
+                last.fusion, last.chains, last.products = merged, chains, products
+                continue
+        launches.append(_Launch(scene, fusion))
+    for launch in launches:
+        launch.finish()
+
+
+def _may_join(scene: Scene, a: Fusion, b: Fusion) -> bool:
+    first, second = a.replaces[0], b.replaces[0]
+    in_place = scene.memory.has_effect(first) and scene.memory.has_effect(second)
+    return in_place and nodes.value(first).device == nodes.value(second).device

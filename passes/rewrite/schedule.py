@@ -1,0 +1,115 @@
+"""The order in which nodes and fused ops run. No read ever moves across a write to its storage."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch.fx import Node
+
+from compile_paged.ir import spec
+from compile_paged.ir.expr import find
+from compile_paged.passes import memory, nodes
+from compile_paged.passes.fusion import Fusion, Scene
+from compile_paged.passes.lift.lifter import refs
+from compile_paged.passes.memory import Ref
+
+Item = Node | Fusion
+
+
+class Schedule:
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+        self._slots: list[list[Item]] = [[node] for node in scene.graph.nodes]
+        self._slot: dict[Item, int] = {slot[0]: i for i, slot in enumerate(self._slots)}
+        self._owner: dict[Node, Item] = {node: node for node in scene.graph.nodes}
+        self._after: dict[Item, set[Node]] = {}  # what each item must follow
+        self._before: dict[Item, set[Node]] = {}  # and the writes that must follow it
+        effect = None
+        for node in scene.graph.nodes:
+            self._after[node], self._before[node] = set(node.all_input_nodes), set()
+            is_view = memory.parent(node) is not None and not nodes.written(node)
+            if nodes.reads_data(node) and not is_view:
+                time = scene.memory.position[node]
+                self._read(node, (scene.memory.ref(x, time) for x in nodes.operands(node)))
+            if memory.changes_data(node):
+                time = scene.memory.position[node] + 1
+                later = (
+                    scene.memory.next_write(scene.memory.ref(x, time)) for x in nodes.written(node)
+                )
+                self._before[node] |= set(filter(None, later))
+            is_store = nodes.written(node) and "." not in nodes.name(node)
+            if node.op == "call_function" and scene.memory.has_effect(node) and not is_store:
+                self._after[node] |= {effect} if effect else set()
+                effect = node
+
+    def _read(self, item: Item, read: Iterable[Ref]) -> None:
+        for ref in read:
+            self._after[item] |= set(filter(None, ref))
+            self._before[item] |= set(filter(None, [self.scene.memory.next_write(ref)]))
+
+    def order(self) -> list[Item]:
+        return [item for slot in self._slots for item in slot]
+
+    def between(self, first: Item, last: Item) -> list[Item]:
+        return [
+            item for slot in self._slots[self._slot[first] : self._slot[last] + 1] for item in slot
+        ]
+
+    def place(self, fusion: Fusion) -> bool:
+        """Put a fusion in the place of the nodes that it replaces, if the order allows."""
+        expressions = list(spec.expressions(fusion.steps))
+        symbols = (e.attr[0] for e in find("size", *expressions))
+        self._after[fusion] = {
+            self.scene.sizes.definition[s] for s in symbols if self.scene.sizes.hint(s) is None
+        }
+        self._before[fusion] = set()
+        self._read(fusion, refs(*expressions))
+        for node in filter(self.scene.memory.has_effect, fusion.replaces):
+            self._before[fusion] |= self._before[node] & set(self.scene.memory.writes(node))
+        return self._contract(fusion, fusion.replaces)
+
+    def merge(self, fusion: Fusion, members: Sequence[Fusion]) -> bool:
+        """Put one fusion in the place of several, unless something must run between them."""
+        self._after[fusion] = set().union(*(self._after[m] for m in members))
+        self._before[fusion] = set().union(*(self._before[m] for m in members))
+        return self._contract(fusion, members)
+
+    def needs(self, later: Fusion, earlier: Fusion) -> bool:
+        return any(self._owner[node] is earlier for node in self._after[later])
+
+    def _contract(self, fusion: Fusion, members: Sequence[Item]) -> bool:
+        """The fusion runs where its last member did; what depends on the others moves after it."""
+        first, last = (f(self._slot[m] for m in members) for f in (min, max))
+        window = [item for slot in self._slots[first : last + 1] for item in slot]
+        end = max(map(window.index, members))
+        late: dict[Item, None] = {}
+        started: set[Item] = set()
+        blocked = {self._owner[node] for node in self._before[fusion]}
+        if any(self._slot[x] < first for x in blocked):
+            return False
+        for item in window[:end]:
+            if item in members:
+                started.add(item)
+            elif item in blocked or any(
+                self._owner[x] in late or self._owner[x] in started for x in self._after[item]
+            ):
+                late[item] = None
+                blocked |= {self._owner[node] for node in self._before[item]}
+        waits = {self._owner[node] for node in self._after[fusion]}
+        behind = {*late, *window[end + 1 :]}
+        if any(x in behind or self._slot[x] > last for x in waits):
+            return False
+        writers = [m for m in members if any(map(self.scene.memory.has_effect, _nodes(m)))]
+        if any(self._owner[x] in writers for item in late for x in self._before[item]):
+            return False
+        kept = [x for x in self._slots[last] if x not in behind and x not in members]
+        for slot in self._slots[first:last]:
+            slot[:] = [x for x in slot if x not in late and x not in members]
+        self._slots[last] = [*kept, fusion, *late, *window[end + 1 :]]
+        self._slot.update(dict.fromkeys(self._slots[last], last))
+        self._owner.update(dict.fromkeys(fusion.replaces, fusion))
+        return True
+
+
+def _nodes(item: Item) -> list[Node]:
+    return item.replaces if isinstance(item, Fusion) else [item]

@@ -1,0 +1,181 @@
+"""Symbolic sizes as expressions, and the choice of which to fix by a guard."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import Expr, const, find, size, walk
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+
+T = TypeVar("T")
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_OPERATIONS: dict[str, Callable[..., Expr]] = {
+    **{"Add": algebra.add, "Mul": algebra.mul, "Identity": lambda x: x},
+    **{"Min": lambda *xs: functools.reduce(algebra.minimum, xs)},
+    **{"Max": lambda *xs: functools.reduce(algebra.maximum, xs)},
+}
+_DIVISIONS = {"FloorDiv": 0, "CleanDiv": 0, "Mod": 1, "PythonMod": 1}
+
+
+class _Again(Exception):
+    """More symbols were fixed, so whatever was lifted is out of date."""
+
+
+class Sizes:
+    def __init__(self, graph: Graph) -> None:
+        self.fixed: dict[sympy.Symbol, Any] = {}
+        self.definition: dict[sympy.Symbol, Node] = {}
+        self._env: Any = None
+        self._same: dict[sympy.Symbol, sympy.Symbol] = {}
+        self._varying: set[sympy.Symbol] = set()  # likely batch sizes, widths and pools
+        self._known: dict[sympy.Expr, Expr] = {}
+        for node in graph.nodes:
+            self._note(node)
+
+    def _note(self, node: Node) -> None:
+        example = nodes.value(node)
+        if isinstance(example, SYMBOLIC):
+            self._env, expr = example.node.shape_env, example.node.expr
+            if expr.is_Symbol:
+                self.definition.setdefault(expr, node)
+        elif nodes.name(node) == "_assert_scalar" and isinstance(node.args[0], Node):
+            fact = getattr(getattr(nodes.value(node.args[0]), "node", None), "expr", None)
+            if isinstance(fact, sympy.Eq) and all(x in self.definition for x in fact.args):
+                order = list(self.definition)
+                first, second = sorted(map(self._representative, fact.args), key=order.index)
+                if first != second:
+                    self._same[second] = first
+        elif node.op == "placeholder" and nodes.is_tensor(node):
+            is_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
+            for extent in example.shape[: 1 if is_data else None]:
+                if isinstance(extent, torch.SymInt):
+                    self._varying |= extent.node.expr.free_symbols
+
+    def _representative(self, symbol: sympy.Symbol) -> sympy.Symbol:
+        while symbol in self._same:
+            symbol = self._same[symbol]
+        return symbol
+
+    def hint(self, symbol: sympy.Symbol) -> Any:
+        """The value in the traced call; None for one that depends on tensor contents."""
+        return self._env.backed_var_to_val.get(symbol)
+
+    def of(self, x: Any) -> Expr:
+        """An int, a SymInt or a node that holds one."""
+        x = nodes.value(x) if isinstance(x, Node) else x
+        if not isinstance(x, torch.SymInt):
+            return const(int(x))
+        self._env = x.node.shape_env
+        return self._convert(x.node.expr)
+
+    def shape(self, node: Node) -> tuple[Expr, ...]:
+        return tuple(map(self.of, nodes.value(node).shape))
+
+    def strides(self, node: Node) -> tuple[Expr, ...]:
+        return tuple(map(self.of, nodes.value(node).stride()))
+
+    def _convert(self, x: sympy.Expr) -> Expr:
+        if x not in self._known:
+            self._known[x] = self._translate(x)
+        return self._known[x]
+
+    def _translate(self, x: sympy.Expr) -> Expr:
+        kind = type(x).__name__
+        if x.is_Integer:
+            return const(int(x))
+        if x.is_Symbol:
+            x = self._representative(x)
+            if x in self.fixed:
+                return const(int(self.fixed[x]))
+            span = self._env.var_to_range[x]
+            ends = [
+                int(v) if isinstance(v, sympy.Integer) else None for v in (span.lower, span.upper)
+            ]
+            return size(x, *(None if v is None or abs(v) > 2**62 else v for v in ends))
+        args = [self._convert(a) for a in x.args]
+        if kind in _OPERATIONS:
+            return _OPERATIONS[kind](*args)
+        if kind in _DIVISIONS and algebra.nonnegative(args[1]):
+            return algebra.divide(*args)[_DIVISIONS[kind]]
+        if kind in ("Pow", "PowByNatural") and args[1].op == "const" and args[1].attr >= 0:
+            return algebra.mul(*[args[0]] * args[1].attr)
+        if any(self.hint(s) is None for s in x.free_symbols):
+            raise Decline(f"the size {x} is not a polynomial")
+        return const(int(self.number(x)))
+
+    def number(self, x: sympy.Expr) -> Any:
+        """The traced value of a scalar such as a scale, which a guard will hold."""
+        if any(self.hint(s) is None for s in x.free_symbols):
+            raise Decline("a Python number here depends on the contents of a tensor")
+        self._fix(x.free_symbols)
+        return x.xreplace(self.fixed)
+
+    def _fix(self, symbols: Iterable[sympy.Symbol]) -> None:
+        if new := {s: self.hint(s) for s in symbols if s not in self.fixed}:
+            self.fixed |= new
+            self._known.clear()
+            raise _Again
+
+    def _backed(self, expressions: Iterable[Expr]) -> set[sympy.Symbol]:
+        symbols = (e.attr[0] for e in find("size", *expressions))
+        return {s for s in symbols if self.hint(s) is not None}
+
+    def require_constant(self, *extents: Expr) -> None:
+        self._fix(self._backed(extents))
+        if any(e.op != "const" for e in extents):
+            raise Decline("a head size depends on the contents of a tensor")
+
+    def fix_divisors(self, expressions: Iterable[Expr], caches: Iterable[Node] = ()) -> None:
+        """Fix the page sizes and head counts that still divide an index.
+
+        A symbol that looks like a batch size is fixed only if it also sizes one of the `caches`:
+        equal sizes share a symbol.
+        """
+        divisions = [e for e in walk(*expressions) if e.op in ("div", "mod")]
+        symbols = self._backed(
+            e if e.static and e.args[1].op != "const" else e.args[1] for e in divisions
+        )
+        self._fix(symbols - self._varying)
+        self._fix(symbols & self._backed(e for cache in caches for e in self.shape(cache)[1:]))
+
+    def attempt(self, recognise: Callable[[], T]) -> T:
+        """Run a recogniser until it fixes no more symbols. If it declines, none stays fixed."""
+        before = dict(self.fixed)
+        while True:
+            try:
+                return recognise()
+            except _Again:
+                continue
+            except Decline:
+                if self.fixed != before:
+                    self.fixed, self._known = before, {}
+                raise
+
+    def settled(self, e: Expr) -> Expr | None:
+        """A rule for `scalar.transform` that applies what was fixed after `e` was lifted."""
+        return (
+            const(int(self.fixed[e.attr[0]]))
+            if e.op == "size" and e.attr[0] in self.fixed
+            else None
+        )
+
+    def traced(self, e: Expr) -> float:
+        """The value of a static expression in the traced call; NaN if it depends on tensor data."""
+        hints = {x.attr[0]: self.hint(x.attr[0]) for x in find("size", e)}
+        if None in hints.values():
+            return math.nan
+        return scalar.evaluate(e, {s: int(v) for s, v in hints.items()})
+
+    def install_guards(self) -> None:
+        for symbol, hint in self.fixed.items():
+            self._env.evaluate_expr(sympy.Eq(symbol, hint) if symbol.is_integer else symbol)

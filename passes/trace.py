@@ -1,0 +1,110 @@
+"""Retrace Dynamo's graph into ATen, with softmax, SDPA and in-place writes kept whole."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+
+from compile_paged import ops
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.memory import Memory
+
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_RESTRIDES = ("resize", "resize_as", "set", "as_strided")
+
+
+class _Marking(PropagateUnbackedSymInts):
+    """Swaps SDPA for a marker, since it would be traced as a different op on every device."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target not in (
+            torch.nn.functional.scaled_dot_product_attention,
+            _SDPA,
+            _SDPA.overloadpacket,
+        ):
+            return super().call_function(target, args, kwargs)
+        given = dict(zip((a.name for a in _SDPA._schema.arguments), args, strict=False)) | kwargs
+        device = given["query"].device.type
+        if given.get("dropout_p"):
+            return target(*args, **kwargs)
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            for name, x in given.items():
+                if (
+                    isinstance(x, torch.Tensor)
+                    and x.is_floating_point()
+                    and x.dtype != torch.float64
+                ):
+                    given[name] = x.to(torch.get_autocast_dtype(device))
+        return ops.SDPA(**given)
+
+
+def needs_gradients(gm: GraphModule, memory: Memory) -> bool:
+    """Whether a result, or an input that is changed in place, joins an autograd graph."""
+    pairs = zip(gm.graph.find_nodes(op="placeholder"), memory.position, strict=False)
+    changed = [old for old, new in pairs if nodes.is_tensor(new) and memory.writes(new)]
+    results = (
+        n.meta.get("example_value") for n in gm.graph.output_node().all_input_nodes + changed
+    )
+    return any(isinstance(x, torch.Tensor) and x.requires_grad for x in results)
+
+
+def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    for x in tensors:
+        if (
+            type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+            or x.layout != torch.strided
+        ):
+            if not isinstance(x, torch._subclasses.FakeTensor):
+                raise Decline(
+                    f"an input is a {type(x).__name__} of layout {x.layout}, not a plain tensor"
+                )
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+    grad = torch.is_grad_enabled()
+    # The outer context puts the grad mode back, should the graph change it.
+    with (
+        torch.set_grad_enabled(grad),
+        mode,
+        torch.fx.traceback.preserve_node_meta(),
+        enable_python_dispatcher(),
+    ):
+        fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
+        traced = make_fx(_Marking(gm).run)(*fakes)
+        if torch.is_grad_enabled() != grad:
+            raise Decline("the graph leaves the grad mode changed")
+    for node in traced.graph.nodes:
+        if nodes.written(node) and nodes.name(node) in _RESTRIDES:
+            raise Decline(f"`{nodes.name(node)}_` gives a tensor another shape or storage", node)
+    pairs = zip(*(g.graph.find_nodes(op="placeholder") for g in (gm, traced)), inputs, strict=True)
+    for old, new, real in pairs:
+        new.meta["is_parameter"] = isinstance(real, torch.nn.Parameter)
+        new.meta["label"] = old.name.removeprefix("l_").strip("_")
+    return traced  # type: ignore[no-any-return]
+
+
+def module(gm: GraphModule, traced: GraphModule, graph: Graph, salt: str) -> GraphModule:
+    """`graph` as a module that the next compiler takes for Dynamo's `gm`."""
+    for node in graph.find_nodes(op="call_function", target=ops.SDPA):
+        node.target = _SDPA
+    result = GraphModule(traced, graph)
+    for old, new in zip(*(g.find_nodes(op="placeholder") for g in (gm.graph, graph)), strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+        new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
+    result.meta.update(gm.meta)
+    result._param_name_to_source = getattr(gm, "_param_name_to_source", {})  # type: ignore[assignment]
+    # AOTAutograd refuses constants that are buffers, and its cache key misses their values.
+    for name in list(result._buffers):
+        object.__setattr__(result, name, result._buffers.pop(name))
+    result.paged_key = hashlib.sha256(f"{salt}{gm.code}".encode()).hexdigest()  # type: ignore[assignment]
+    return result
