@@ -172,9 +172,10 @@ def test_packed_batch_with_invalid_rows_and_two_dots():
     t, g, n = call.var("t", len(request)), fixed("g", 2), fixed("n", 90)
     d, e = fixed("d", 16), fixed("e", 8)
     k, rope = (call.load(cache, spec.RUN_VALUE, n, i) for i in (d, A.add(e, 16)))
+    q_nope, q_rope = (call.load(q, t, g, i) for i in (d, A.add(e, 16)))
     step = spec.Attention(
         batch=(), rows=(g, t), key=n, operands=F32, lo=ZERO, hi=call.load(ends, t),
-        dots=(spec.Dot(d, call.load(q, t, g, d), k), spec.Dot(e, call.load(q, t, g, A.add(e, 16)), rope)),
+        dots=(spec.Dot(d, q_nope, k), spec.Dot(e, q_rope, rope)),
         valid=S.compare("lt", call.load(request, t), const(9)),
         runs=spec.Runs(t, A.index(call.load(request, t), const(3), False)),
         outputs=(call.store(torch.ones(len(request), 2, 16), (t, g, d), spec.MIXED, d),),

@@ -7,11 +7,13 @@ step's expressions are printed as small functions for them to call, which build 
 from __future__ import annotations
 
 import torch
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.exc import InvalidCxxCompiler
 
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
 from compile_paged.lowering import Kernel
-from compile_paged.lowering.cpu import expand, formats, launch, scatter, tiled, toolchain
+from compile_paged.lowering.cpu import expand, formats, launch, scatter, tiled
 from compile_paged.lowering.cpu.printer import Code
 
 __all__ = ["build", "declines", "source", "unavailable"]
@@ -20,15 +22,16 @@ __all__ = ["build", "declines", "source", "unavailable"]
 def unavailable(device: torch.device) -> str | None:
     if device.type != "cpu":
         return "it runs only on CPU tensors"
-    if toolchain.compiler() is None:
-        names = ", ".join(toolchain.wanted_compilers())
-        return f"no C++ compiler was found (looked for {names}); install one, or set CXX"
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return "no working C++ compiler was found; install g++ or clang++, or name one in CXX"
     return None
 
 
 def declines(step: spec.Step, device: torch.device) -> str | None:
     for e in walk(*spec.expressions(step)):
-        if e.op not in ("buffer", "pick") and e.dtype not in formats.STORED:
+        if e.dtype not in formats.STORED:
             return f"it has no arithmetic for {e.dtype}"
         if e.op == "bitcast" and torch.float64 in (e.dtype, e.attr):
             return "it does not reinterpret the bits of a float64"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from compile_paged.lowering.cpu.printer import Code
 _BAD_INDEX, _NO_MEMORY = 1, 2
 
 
-def _address(function: ctypes._CFuncPtr) -> int:
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -30,8 +31,12 @@ def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
     # threads would fight the first. GNU, LLVM and Intel runtimes all have this entry point.
     fork = _address(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
     slots = list(code.arguments)
+    used = [i for op, i in slots if op == "buffer"]
 
     def launch(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+        for i in used:
+            if not buffers[i].is_cpu:
+                raise RuntimeError(f"a fused CPU kernel was given a tensor on {buffers[i].device}")
         call = array.array("q", (0, 0, 0, fork, driver, torch.get_num_threads(), workspace))
         call.extend([buffers[i].data_ptr() if op == "buffer" else sizes[i] for op, i in slots])
         run(call.buffer_info()[0])

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from compile_paged.ir import algebra, scalar
+from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, find, var
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.cpu import columns, formats
@@ -132,7 +132,7 @@ class Code:
     @contextmanager
     def count(self, begin: str, end: str, simd: str | None = None) -> Iterator[str]:
         """A loop. Give `simd`, the pragma's clauses, if its turns are independent."""
-        i, start = self.name("i"), len(self._lines)
+        i, start = self.name("j"), len(self._lines)
         self._plain = True
         with self.block(f"for (i64 {i} = {begin}; {i} < {end}; {i}++)"):
             yield i
@@ -263,6 +263,6 @@ def _divide(e: Expr, value: str, divisor: str) -> str:
     if by.op == "const" and by.attr > 0 and by.attr & (by.attr - 1) == 0:
         shift = by.attr.bit_length() - 1
         return f"{value} >> {shift}" if e.op == "div" else f"{value} & {by.attr - 1}"
-    if algebra.interval(by)[0] < 1:  # an empty axis must not trap
+    if by.op != "const" or by.attr < 1:  # an empty axis or a dead lane must not trap
         divisor = f"most({divisor}, 1)"
     return f"floor_{e.op}({value}, {divisor})"

@@ -56,7 +56,7 @@ def _check(code: Code, nest: Nest) -> list[Job]:
     with _tasks(code, job, nest.rows, body), code.when(nest.valid):
         for store in nest.stores:
             with code.when(columns.filled(store.columns)):
-                for index in outermost((store.address, store.value), lambda e: e.op == "index"):
+                for index in outermost(expressions(store), lambda e: e.op == "index"):
                     inner = sorted(index.free - {*nest.rows}, key=lambda v: v.order)
                     with code.loops(inner, index):
                         code.value(index)

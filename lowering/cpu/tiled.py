@@ -19,7 +19,7 @@ class _Tiles:
     def __init__(self, step: spec.Tiled, head: Expr | None) -> None:
         self.step, self.head, self.code = step, head, Code("specs.h", exact=False)
         token = step.runs.token if step.runs else None
-        bounds = (step.valid, step.lo, step.hi, *spec.expressions(step.runs))
+        bounds = (step.valid, step.lo, step.hi, step.live, *spec.expressions(step.runs))
         self.siblings = [v for v in step.batch if not any(v in e.free for e in bounds)]
         self.batch = [*(v for v in step.batch if v not in self.siblings), *self.siblings]
         self.rows = sorted(step.rows, key=lambda v: v is not token)

@@ -7,12 +7,11 @@ import functools
 import hashlib
 import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
 from filelock import FileLock
-from torch._inductor import config
+from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 INCLUDE = Path(__file__).parent / "include"
@@ -24,16 +23,6 @@ _FLAGS = (
     # Neither changes a result; without them, selects and square roots do not vectorise.
     *("-fno-math-errno", "-fno-trapping-math"),
 )
-
-
-def wanted_compilers() -> list[str]:
-    """Inductor's choice, which is $CXX when that is set."""
-    names = config.cpp.cxx
-    return [name for name in ([names] if isinstance(names, str) else names) if name]
-
-
-def compiler() -> str | None:
-    return next(filter(None, map(shutil.which, wanted_compilers())), None)
 
 
 @functools.cache
@@ -53,9 +42,7 @@ def _run(command: list[str]) -> str:
 
 def library(source: str, *, contract: bool = False) -> ctypes.CDLL:
     """With `contract`, a multiply and an add may share one rounding."""
-    if (path := compiler()) is None:
-        raise RuntimeError(f"no C++ compiler: looked for {', '.join(wanted_compilers())}")
-    command = (path, *_FLAGS, *NATIVE)
+    command = (get_cpp_compiler(), *_FLAGS, *NATIVE)
     options = [f"-ffp-contract={'fast' if contract else 'off'}"]
     key = hashlib.sha256(_fingerprint(command) + repr((options, source)).encode()).hexdigest()
     built = Path(cache_dir(), "compile_paged", f"{key[:32]}.so")

@@ -20,17 +20,20 @@ struct Attender {
   Scorer scorer;
   Panel values;
   i64 padded, pitch;
-  float* states;
+  float *states, *weights;
 
   static i64 pitch_of(const Attention& spec) {
     return round_up(spec.value.width, WIDE) + round_up(1 + spec.sum_count, 16);
   }
 
   Attender(Arena& arena, Call& call, const Attention& spec, i64 height, i64 group)
-      : spec(spec), scorer(arena, call, spec.tiled, height, group, spec.planes),
+      : spec(spec),
+        scorer(arena, call, spec.tiled, height, group, spec.planes,
+               spec.shared < 0 ? &spec.value : nullptr),
         padded(round_up(spec.value.width, WIDE)), pitch(pitch_of(spec)) {
     values.lay_out(arena, spec.value);
     states = arena.take<float>(height * group * pitch);
+    weights = arena.take<float>(height * group * KEYS);
   }
 
   // Moves a state to a peak that is no lower than its own.
@@ -41,8 +44,8 @@ struct Attender {
     state[padded] = peak;
   }
 
-  // Turns a row's scores into weighted probabilities, in place, and adds up its sums.
-  void soften(float* scores, float* state) const {
+  // Turns a row's scores into weighted probabilities, and adds up its sums.
+  void soften(const float* scores, float* state, float* out) const {
     constexpr int N = KEYS / LANES;
     Vec p[N], top = splat(state[padded]);
     UNROLL for (int i = 0; i < N; i++) top = larger(top, p[i] = load(scores + i * LANES));
@@ -58,10 +61,10 @@ struct Attender {
       UNROLL for (int i = 0; i < N; i++) total += weighted(i, spec.sum_planes[s]);
       state[padded + 1 + s] += add_lanes(total);
     }
-    UNROLL for (int i = 0; i < N; i++) store(scores + i * LANES, weighted(i, spec.weight_plane));
+    UNROLL for (int i = 0; i < N; i++) store(out + i * LANES, weighted(i, spec.weight_plane));
   }
 
-  void mix(const Panel& panel, i64 rows, float* state) const {
+  void mix(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
     static constexpr decltype(&mix_rows<1, FLOAT32>) kernels[][4] = {
         BY_HEIGHT(mix_rows, FLOAT32), BY_HEIGHT(mix_rows, BFLOAT16)};
     const Storage storage = panel.storage(rows);
@@ -69,8 +72,8 @@ struct Attender {
       const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
       height = tall ? TALL : least(rows - r, 4);
       (tall ? mix_rows<TALL, FLOAT32> : kernels[storage - FLOAT32][height - 1])(
-          scorer.results + r * KEYS, panel.row, scorer.keys.count, spec.value.width,
-          state + r * pitch, pitch);
+          weights + (first + r) * KEYS, panel.row, count, spec.value.width,
+          state + (first + r) * pitch, pitch, scorer.ahead);
     }
   }
 
@@ -79,18 +82,22 @@ struct Attender {
     const Panel& panel = spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
     __builtin_memset(state, 0, 4 * lines * pitch);
     for (i64 r = 0; r < lines; r++) state[r * pitch + padded] = -INF;
-    if (task.span.lo >= task.span.hi || !scorer.start(task.span.tile, task.group)) return;
-    for (i64 begin = task.span.lo; begin < task.span.hi && !failed(scorer.call); begin += KEYS) {
+    const auto use = [&](const Keys& keys, i64, i64) {
+      if (!keys.count) return;
       Tile tile = task.span.tile;
       for (i64 member = 0; member < task.group; member++, tile.point++) {
-        if (!scorer.score(tile, member, begin, least(begin + KEYS, task.span.hi))) continue;
-        float* own = state + member * rows * pitch;
-        for (i64 r = 0; r < rows; r++) soften(scorer.results + r * KEYS, own + r * pitch);
-        if (!spec.value.width) continue;
-        if (spec.shared < 0 && !values.read(scorer.call, tile, scorer.keys, rows)) return;
-        mix(panel, rows, own);
+        if (!scorer.score(tile, member, keys)) return;
+        for (i64 r = 0, at = member * rows; r < rows; r++, at++)
+          soften(scorer.results + r * KEYS, state + at * pitch, weights + at * KEYS);
+        if (spec.shared >= 0) mix(panel, member * rows, rows, keys.count, state);
       }
-    }
+      if (spec.shared >= 0 || !spec.value.width) return;
+      tile = task.span.tile;
+      for (i64 member = 0; member < task.group; member++, tile.point++)
+        if (values.read(scorer.call, tile, keys, rows))
+          mix(panel, member * rows, rows, keys.count, state);
+    };
+    scorer.sweep(task.span.tile, task.group, task.span.lo, task.span.hi, use);
     if (panel.storage(rows) == BFLOAT16)
       for (i64 r = 0; r < lines; r++) deal(state + r * pitch, padded, true);
   }

@@ -17,11 +17,14 @@ struct Projector {
   void project(Call& call, const Product& product, const Tile& columns, i64 begin, i64 end) {
     const i64 lines = round_up(columns.rows, WIDE), last = columns.first + columns.rows;
     multiplier.read_queries(call, columns, lines, 0);
+    u64 nothing = 0;
+    Lookahead idle(&nothing);  // each row feeds too many products for its fetch to matter
     for (Keys rows; begin < end; begin += KEYS) {
       rows.count = least(KEYS, end - begin);
       for (i64 j = 0; j < rows.count; j++) rows.key[j] = begin + j;
       if (!multiplier.keys.read(call, columns, rows, lines)) return;
-      for (i64 i = 0; i < lines; i += WIDE) multiplier.strip(0, i, rows.count, values + i, pitch);
+      for (i64 i = 0; i < lines; i += WIDE)
+        multiplier.strip(0, i, rows.count, values + i, pitch, idle);
       for (i64 j = 0; j < rows.count; j++)
         for (i64 at = columns.first, count; at < last; at += count) {
           count = least(last - at, product.inner - at % product.inner);

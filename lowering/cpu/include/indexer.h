@@ -77,17 +77,16 @@ static void store_row(Call& call, const Indexer& spec, const Span& span, i64 r,
 static void score_part(Scorer& scorer, float fill, const Span& span, const Part& part,
                        float* logits) {
   const i64 length = span.hi - span.lo;
-  if (!scorer.start(span.tile, 1)) return;
-  for (i64 begin = part.begin; begin < part.end && !failed(scorer.call); begin += KEYS) {
-    const i64 end = least(begin + KEYS, part.end);
-    const i64 count = scorer.score(span.tile, 0, begin, end) ? scorer.keys.count : 0;
+  const auto use = [&](const Keys& keys, i64 begin, i64 end) {
+    if (keys.count && !scorer.score(span.tile, 0, keys)) return;
     for (i64 r = 0; r < span.tile.rows; r++) {
       float* row = logits + r * length;
-      if (count < end - begin)
+      if (keys.count < end - begin)
         for (i64 key = begin; key < end; key++) row[key - span.lo] = fill;
-      for (i64 j = 0; j < count; j++) row[scorer.keys.key[j] - span.lo] = scorer.results[r * KEYS + j];
+      for (i64 j = 0; j < keys.count; j++) row[keys.key[j] - span.lo] = scorer.results[r * KEYS + j];
     }
-  }
+  };
+  scorer.sweep(span.tile, 1, part.begin, part.end, use);
 }
 
 struct NoScratch { NoScratch(Arena&) {} };
@@ -96,7 +95,7 @@ static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheet
   const Tiled& tiled = spec.tiled;
   const i64 threads = threads_for(call, held * (tiled.heads * dot_widths(tiled) + 64));
   List<Part> by_keys, by_rows;
-  i64 height = 0, one = 1;
+  i64 height = 0;
   for (i64 i = 0; i < sheets.count; i++) {
     const Span& span = sheets[i].span;
     const i64 step = round_up(most(8 * KEYS, held / (16 * threads * span.tile.rows)), KEYS);
@@ -115,7 +114,7 @@ static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheet
     const i64 r = by_rows[i].begin;
     store_row(call, spec, span, r, memory.as<float>() + offset + r * (span.hi - span.lo));
   };
-  for_each_task<Scorer>(call, threads, by_keys.count, score, call, tiled, height, one, one);
+  for_each_task<Scorer>(call, threads, by_keys.count, score, call, tiled, height, 1, 1, nullptr);
   for_each_task<NoScratch>(call, threads, by_rows.count, store);
 }
 

@@ -75,8 +75,8 @@ INLINE void run_on(Call& call, i64 threads, void (*body)(void*), void* data) {
 
 INLINE u32 to_bits(float x) { u32 b; __builtin_memcpy(&b, &x, 4); return b; }
 INLINE float from_bits(u32 b) { float x; __builtin_memcpy(&x, &b, 4); return x; }
-INLINE float nan_min(float a, float b) { return (a < b) | (a != a) ? a : b; }
-INLINE float nan_max(float a, float b) { return (a > b) | (a != a) ? a : b; }
+INLINE float nan_min(float a, float b) { return (a <= b) | (a != a) ? a : b; }
+INLINE float nan_max(float a, float b) { return (a >= b) | (a != a) ? a : b; }
 
 // Integers that sort as the floats do; `nan` says where NaN goes. Compilers vectorise an integer
 // maximum, but not a float one.
@@ -132,12 +132,13 @@ struct Format {
   static constexpr u32 GRID = REBIAS + (u32(DROP + 1) << 23);
 
   INLINE float decode(u32 b) {
-    const i32 code = b & (SIGN - 1);
-    const u32 subnormal = to_bits(from_bits(GRID + code) - from_bits(GRID));
-    u32 wide = code < 1 << MANTISSA ? subnormal : (u32(code) << DROP) + REBIAS;
-    if (NAN == SIGN) wide = b == NAN ? 0x7fc00000 : wide;
-    else wide = code > TOP ? u32(code) << DROP | 0x7f800000 : wide;
-    return from_bits(wide | (b & SIGN) * (0x80000000 / SIGN));
+    const u32 top = b * (0x80000000 / SIGN), code = (top & 0x7fffffff) / (0x80000000 / SIGN >> DROP);
+    // Read as a normal number, a subnormal s comes out as (s + least normal) / 2, which is more.
+    const float normal = from_bits(code + REBIAS);
+    const float subnormal = normal + normal - from_bits(REBIAS + (1 << 23));
+    const bool special = NAN == SIGN ? top == 0x80000000 : normal > from_bits((TOP << DROP) + REBIAS);
+    const u32 exponent = special ? NAN == SIGN ? 0x7fc00000 : 0x7f800000 : 0;
+    return from_bits(to_bits(subnormal < normal ? subnormal : normal) | exponent | (top & 0x80000000));
   }
 
   INLINE u32 encode(float x) {

@@ -23,7 +23,7 @@ struct Arena {
 
 // Runs `body(scratch, task)` for every task, with one Scratch(arena, arguments...) for each thread.
 template <class Scratch, class Body, class... Arguments>
-static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Arguments&... arguments) {
+static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Arguments&&... arguments) {
   i64 next = 0;
   auto worker = [&] {
     Arena sizes;
@@ -42,11 +42,11 @@ static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Argumen
 struct Panel {
   const Operand* operand;
   i64 pitch;
-  float* floats;  // [KEYS][pitch]; the padding stays zero
+  float* floats;  // [KEYS + 1][pitch]; the padding and the last row stay zero
   const void* row[KEYS];
 
   void lay_out(Arena& arena, const Operand& source) {
-    operand = &source, pitch = pitch_for(source.width), floats = arena.take<float>(KEYS * pitch);
+    operand = &source, pitch = pitch_for(source.width), floats = arena.take<float>((KEYS + 1) * pitch);
   }
 
   bool in_place(i64 lines) const {
@@ -56,14 +56,15 @@ struct Panel {
   Storage storage(i64 lines) const { return in_place(lines) ? operand->storage : FLOAT32; }
 
   bool read(Call& call, const Tile& tile, const Keys& keys, i64 lines) {
-    operand->read(call, tile, keys, operand->storage == COMPUTED ? (void*)floats : row, pitch);
+    if (operand->storage == COMPUTED) operand->compute(call, tile, keys, floats, pitch);
+    else operand->locate(call, tile, keys, row);
     if (failed(call)) return false;
     if (!in_place(lines))
       for (i64 j = 0; j < keys.count; j++) {
         if (operand->storage != COMPUTED) widen(row[j], floats + j * pitch);
         row[j] = floats + j * pitch;
       }
-    for (i64 j = keys.count; j % 4; j++) row[j] = row[0];
+    for (i64 j = keys.count; j % 4; j++) row[j] = floats + KEYS * pitch;
     return true;
   }
 
@@ -107,21 +108,28 @@ struct Multiplier {
 
   // out[key][:WIDE] for the lines from `line` on, when there are many.
   __attribute__((noinline)) void strip(i64 member, i64 line, i64 count, float* out,
-                                       i64 out_pitch) const {
+                                       i64 out_pitch, Lookahead& ahead) const {
     const i64 pitch = keys.pitch, width = dot->key.width;
     const float* own = queries + member * stride + line * pitch;
     const auto query = [=](i64 d) { return load_pair<FLOAT32>(own, d * WIDE); };
-    for (i64 j = 0; j < count; j += TALL)
+    // Blocks of six and of four cover the keys rounded up to four, and no more.
+    const i64 tall = round_up(count, 4) / (2 * TALL) * 2 * TALL;
+    Fetcher fetcher = ahead.claim((tall / TALL + ceil_div(count - tall, 4)) * ceil_div(width, 2));
+    i64 j = 0;
+    for (; j < tall; j += TALL)
       multiply_block<TALL, false>(keys.floats + j * pitch, pitch, query, width,
-                                  out + j * out_pitch, out_pitch);
+                                  out + j * out_pitch, out_pitch, fetcher);
+    for (; j < count; j += 4)
+      multiply_block<4, false>(keys.floats + j * pitch, pitch, query, width, out + j * out_pitch,
+                               out_pitch, fetcher);
   }
 
   // out[line][KEYS], with room for the lines rounded up to WIDE.
-  void multiply(i64 member, i64 lines, i64 count, float* out) const {
+  void multiply(i64 member, i64 lines, i64 count, float* out, Lookahead& ahead) const {
     if (lines >= MANY_LINES) {
       alignas(64) float by_key[KEYS * WIDE];
       for (i64 i = 0; i < lines; i += WIDE) {
-        strip(member, i, round_up(count, 4), by_key, WIDE);
+        strip(member, i, count, by_key, WIDE, ahead);
         transpose(by_key, WIDE, count, WIDE, out + i * KEYS, KEYS);
       }
       return;
@@ -132,6 +140,6 @@ struct Multiplier {
     for (i64 i = 0; i < lines; i += 4)
       kernels[keys.storage(lines) - FLOAT32][least(lines - i, 4) - 1](
           queries + member * stride + i * keys.pitch, keys.pitch, keys.row, count, dot->key.width,
-          out + i * KEYS);
+          out + i * KEYS, ahead);
   }
 };

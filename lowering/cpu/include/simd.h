@@ -1,6 +1,6 @@
 // Vectors of the machine's width, and the register-blocked loops that hold nearly all the time.
 #pragma once
-#include "specs.h"
+#include "lookahead.h"
 
 #if defined(__AVX512F__)
 constexpr i64 LANES = 16;
@@ -91,6 +91,14 @@ static void transpose(const float* from, i64 from_pitch, i64 rows, i64 columns, 
 // WIDE elements of a stored row, as floats.
 struct Pair { Vec a, b; };
 
+// Left alone, GCC reloads an operand for each product, and x86 runs out of load ports.
+INLINE Pair in_registers(Pair pair) {
+#if defined(__x86_64__)
+  asm("" : "+v"(pair.a), "+v"(pair.b));
+#endif
+  return pair;
+}
+
 // BFLOAT16 comes out dealt, evens in `a` and odds in `b`, which takes one operation for each.
 template <Storage S>
 INLINE Pair load_pair(const void* row, i64 at) {
@@ -112,15 +120,21 @@ static void deal(float* row, i64 width, bool undo) {
 }
 
 // c[i][:WIDE] = sum over k of a[i][k] * b(k), for ROWS rows; with ADD, on top of what is there.
+// Ticks once for every two of `depth`.
 template <int ROWS, bool ADD, class B>
-INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch) {
+INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch,
+                           Fetcher& fetcher) {
   Vec left[ROWS], right[ROWS];
   UNROLL for (int i = 0; i < ROWS; i++) left[i] = right[i] = Vec{};
-  _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++) {
-    const Pair row = b(k);
-    UNROLL for (int i = 0; i < ROWS; i++) {
-      const Vec x = splat(a[i * a_pitch + k]);
-      left[i] += x * row.a, right[i] += x * row.b;
+  // An odd depth runs one past its end, where `a` is zero and b(k) is too.
+  for (i64 k = 0; k < depth; k += 2) {
+    fetcher.tick();
+    UNROLL for (int half = 0; half < 2; half++) {
+      const Pair row = in_registers(b(k + half));
+      UNROLL for (int i = 0; i < ROWS; i++) {
+        const Vec x = splat(a[i * a_pitch + k + half]);
+        left[i] += x * row.a, right[i] += x * row.b;
+      }
     }
   }
   UNROLL for (int i = 0; i < ROWS; i++) {
@@ -133,16 +147,19 @@ INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c
 // out[i][j] = q[i] . keys[j], for ROWS rows and `count` keys, rounded up to four.
 template <int ROWS, Storage S>
 static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 count, i64 width,
-                     float* out) {
+                     float* out, Lookahead& ahead) {
+  constexpr int TICKS = S == FLOAT32 ? 2 : 1;
+  Fetcher fetcher = ahead.claim(round_up(count, 4) / 2 * ceil_div(width, WIDE) * TICKS);
   for (i64 j = 0; j < count; j += 4) {
     Vec halves[2][ROWS];
     UNROLL for (int h = 0; h < 2; h++) {
       Vec first[ROWS], second[ROWS];
       UNROLL for (int i = 0; i < ROWS; i++) first[i] = second[i] = Vec{};
       for (i64 d = 0; d < width; d += WIDE) {
+        UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
         const Pair x = load_pair<S>(keys[j + 2 * h], d), y = load_pair<S>(keys[j + 2 * h + 1], d);
         UNROLL for (int i = 0; i < ROWS; i++) {
-          const Pair own = load_pair<FLOAT32>(q + i * pitch, d);
+          const Pair own = in_registers(load_pair<FLOAT32>(q + i * pitch, d));
           first[i] += own.a * x.a, second[i] += own.a * y.a;
           first[i] += own.b * x.b, second[i] += own.b * y.b;
         }
@@ -157,9 +174,14 @@ static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 cou
 // mixed[i][:] += sum over j of p[i][j] * values[j][:], for ROWS rows.
 template <int ROWS, Storage S>
 static void mix_rows(const float* p, const void* const* values, i64 count, i64 width, float* mixed,
-                     i64 pitch) {
-  for (i64 e = 0; e < width; e += WIDE) {
-    const auto value = [=](i64 j) { return load_pair<S>(values[j], e); };
-    multiply_block<ROWS, true>(p, KEYS, value, count, mixed + e, pitch);
-  }
+                     i64 pitch, Lookahead& ahead) {
+  Fetcher fetcher = ahead.claim(ceil_div(width, WIDE) * ceil_div(count, 2));
+  // Rows that are read in place often lie a power of two apart, and L1 holds few of those.
+  constexpr i64 DEPTH = ROWS < TALL ? 16 : KEYS;
+  for (i64 first = 0; first < count; first += DEPTH)
+    for (i64 e = 0; e < width; e += WIDE) {
+      const auto value = [=](i64 j) { return load_pair<S>(values[first + j], e); };
+      multiply_block<ROWS, true>(p + first, KEYS, value, least(DEPTH, count - first), mixed + e,
+                                 pitch, fetcher);
+    }
 }

@@ -3,8 +3,8 @@
 #pragma once
 #include "prelude.h"
 
-// Keys are visited this many at a time: a multiple of every vector width and register block.
-constexpr i64 KEYS = 48;
+// Keys are visited this many at a time. On Zen 3, 48 costs decode a tenth, in cache misses.
+constexpr i64 KEYS = 32;
 
 // Neighbouring valid rows that share their keys. `point` and `first` are flat indices.
 struct Tile { i64 point, run, first, rows; };
@@ -18,13 +18,15 @@ struct Keys {
 };
 
 // An operand that lies in memory as a contiguous row is read in place.
-enum Storage { COMPUTED, FLOAT32, BFLOAT16, FLOAT16 };
+enum Storage { COMPUTED, FLOAT32, BFLOAT16 };
 
 struct Operand {
   i64 width;
   Storage storage;
-  // Writes one pointer for each key, or if COMPUTED, floats as [key][pitch].
-  void (*read)(Call&, const Tile&, const Keys&, void* out, i64 pitch);
+  // Where each key's row of `bytes` lies. If COMPUTED, only a hint for prefetching, and may be null.
+  i64 bytes;
+  void (*locate)(Call&, const Tile&, const Keys&, const void** out);
+  void (*compute)(Call&, const Tile&, const Keys&, float* out, i64 pitch);  // [key][pitch]
 };
 
 struct Dot {
@@ -33,7 +35,7 @@ struct Dot {
 };
 
 struct Tiled {
-  i64 points, siblings;  // the batch; each `siblings` points in a row have the same bounds
+  i64 points, siblings;  // the batch; each `siblings` points in a row have the same live keys
   i64 rows, heads, keys, dot_count;
   const Dot* dots;
   void (*bounds)(Call&, i64 point, i64 row, Bounds&);

@@ -64,20 +64,26 @@ struct Scorer {
   i64 plane;
   Multiplier* multipliers;
   Bounds* bounds;
-  i32* live;
+  i32* masks;  // two: for the keys in hand and for the next
   float *dots, *results;
   i64 common_lo = 0, common_hi = 0;  // the keys within the bounds of every row
-  Keys keys{};
+  const Operand* value;  // only to fetch ahead; may be null
+  Lookahead ahead{nullptr};
 
-  Scorer(Arena& arena, Call& call, const Tiled& spec, i64 height, i64 group, i64 planes)
-      : call(call), spec(spec), plane(round_up(height * most(spec.heads, 1), WIDE) * KEYS) {
+  Scorer(Arena& arena, Call& call, const Tiled& spec, i64 height, i64 group, i64 planes,
+         const Operand* value)
+      : call(call), spec(spec), plane(round_up(height * most(spec.heads, 1), WIDE) * KEYS),
+        value(value) {
+    i64 lines = 1 + (value ? Lookahead::room_for(*value, group) : 0);
+    for (i64 i = 0; i < spec.dot_count; i++) lines += Lookahead::room_for(spec.dots[i].key, group);
+    ahead = Lookahead(arena.take<u64>(lines));
     multipliers = arena.take<Multiplier>(spec.dot_count);
     for (i64 i = 0; i < spec.dot_count; i++) {
       Multiplier unused;
       (arena.base ? multipliers[i] : unused).lay_out(arena, spec.dots[i], height * spec.heads, group);
     }
     bounds = arena.take<Bounds>(height);
-    live = arena.take<i32>(height * KEYS);
+    masks = arena.take<i32>(2 * height * KEYS);
     dots = arena.take<float>(spec.dot_count * plane);
     results = arena.take<float>(planes * plane);
   }
@@ -96,7 +102,7 @@ struct Scorer {
   }
 
   // Lists the keys of [begin, end), at most KEYS, that are live for some row.
-  void find_keys(const Tile& tile, i64 begin, i64 end) {
+  void find_keys(const Tile& tile, i64 begin, i64 end, i32* live, Keys& keys) const {
     keys.live = live;
     if (!spec.live && common_lo <= begin && end <= common_hi) {
       keys.count = end - begin, keys.pitch = 0;
@@ -123,14 +129,32 @@ struct Scorer {
       for (i64 j = 0; j < KEYS; j++) own[j] = j < keys.count && own[keys.key[j] - begin];
   }
 
-  // Fills `keys` and `results`. False if no key is live, or on a fault.
-  bool score(const Tile& tile, i64 member, i64 begin, i64 end) {
-    find_keys(tile, begin, end);
-    if (!keys.count || failed(call)) return false;
+  // Calls `use(keys, begin, end)` for each stretch of [lo, hi). Meanwhile that stretch's values are
+  // fetched, and then the next one's keys.
+  template <class Use>
+  void sweep(const Tile& tile, i64 group, i64 lo, i64 hi, Use use) {
+    if (lo >= hi || !start(tile, group)) return;
+    Keys both[2];
+    for (i64 begin = lo - KEYS, turn = 0; begin < hi; begin += KEYS, turn ^= 1) {
+      Keys& next = both[turn];
+      next.count = 0;
+      if (begin + KEYS < hi)
+        find_keys(tile, begin + KEYS, least(begin + 2 * KEYS, hi), masks + turn * tile.rows * KEYS, next);
+      ahead.restart();
+      if (value && begin >= lo) ahead.add(call, *value, tile, group, both[turn ^ 1]);
+      for (i64 i = 0; i < spec.dot_count; i++) ahead.add(call, spec.dots[i].key, tile, group, next);
+      if (failed(call)) return;
+      if (begin < lo) ahead.fetch_all();
+      else use(both[turn ^ 1], begin, least(begin + KEYS, hi));
+    }
+  }
+
+  // Fills `results`. False on a fault.
+  bool score(const Tile& tile, i64 member, const Keys& keys) {
     const i64 lines = tile.rows * spec.heads;
     for (i64 i = 0; i < spec.dot_count; i++) {
       if (!multipliers[i].keys.read(call, tile, keys, lines)) return false;
-      multipliers[i].multiply(member, lines, keys.count, dots + i * plane);
+      multipliers[i].multiply(member, lines, keys.count, dots + i * plane, ahead);
     }
     spec.score(call, tile, keys, dots, results, plane);
     return !failed(call);
