@@ -109,15 +109,17 @@ def write_mla_cache(
     expect("rope", rope, (latent.shape[0], "rope_size"), FLOATS, cache)
     check_rows("cache", cache, PAGED, (latent.shape[1], rope.shape[1]), cache_scale)
     to = destinations(slots, latent.shape[0], cache)
-    parts = [latent[to.source], rope[to.source]]
+    latent, rope = latent[to.source], rope[to.source]
     if cache.dtype == torch.uint8:
         groups = scale_groups("latent_size", latent.shape[1])
-        values, scales = quantise(parts[0].unflatten(1, (groups, -1)), torch.float8_e4m3fn)
-        parts = [as_bytes(x) for x in (values.flatten(1), scales, parts[1].bfloat16())]
-    elif cache_scale is not None:
-        parts = [narrow(part.float() / cache_scale, cache.dtype) for part in parts]
-    regions = cache.split([part.shape[1] for part in parts], dim=-1)
-    to.store(regions, [part.to(cache.dtype) for part in parts])
+        values, scales = quantise(latent.unflatten(1, (groups, -1)), torch.float8_e4m3fn)
+        parts = [as_bytes(x) for x in (values.flatten(1), scales, rope.bfloat16())]
+        to.store(cache.split([part.shape[1] for part in parts], dim=-1), parts)
+        return
+    rows = torch.cat([latent, rope], dim=1)
+    if cache_scale is not None:
+        rows = narrow(rows.float() / cache_scale, cache.dtype)
+    to.store([cache], [rows.to(cache.dtype)])
 
 
 def _attend(
