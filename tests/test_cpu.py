@@ -229,6 +229,12 @@ def test_top_k_lists_distinct_best_columns(fill, workspace):
     torch.testing.assert_close(best.sort(descending=True).values, want, atol=1e-4, rtol=1e-4)
 
 
+def test_more_ranks_than_columns_raise():
+    call, step = indexer(20, 300, keys=299)
+    with pytest.raises(IndexError, match="size 299"):
+        call.run(step)
+
+
 def test_top_k_tells_last_bits_apart_and_puts_nan_first():
     call = Call()
     scores = (torch.randperm(700).int() + 0x3F800000).view(F32) * torch.tensor([[1.0], [-1.0]])

@@ -13,7 +13,7 @@ from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cpu.formats import STORED
 from compile_paged.lowering.cpu.printer import Code, outermost
 
-_HELD_BYTES = 128 << 10  # read before they are written, by each thread: what stays in L2
+_HELD_BYTES = 256 << 10  # read before they are written, by each thread: what stays in L2
 
 
 class Job(NamedTuple):

@@ -121,6 +121,7 @@ static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheet
 // One row's logits are held even if the workspace is smaller than that.
 EXPORT void skeleton(Call& call, const Indexer& spec) {
   const Tiled& tiled = spec.tiled;
+  if (spec.rank > tiled.keys) return fail(call, BAD_INDEX, spec.rank - 1, tiled.keys);
   if (!spec.rank || !tiled.keys) return;
   const i64 room = least(call.workspace, LOGITS_HELD * call.threads) / 4;
   List<Span> spans;

@@ -39,7 +39,7 @@ class Lookahead {
     if (group > 1)
       operand.locate(call, {tile.point + group - 1, tile.run, tile.first, tile.rows}, keys, last);
     if (failed(call)) return;
-    const bool adjacent = group == 1 || (u64)last[0] - (u64)first[0] == (group - 1) * operand.bytes;
+    const bool adjacent = group == 1 || (i64)last[0] - (i64)first[0] == (group - 1) * operand.bytes;
     const i64 bytes = (adjacent ? group : 1) * operand.bytes;
     u64* out = lines + count;
     for (i64 member = 0; member < (adjacent ? 1 : group); member++, tile.point++) {
