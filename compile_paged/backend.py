@@ -36,7 +36,7 @@ def build(
     gm: GraphModule, inputs: Sequence[Any], options: Options, optimise: bool = True
 ) -> tuple[Callable[..., Any], Compilation]:
     """Without `optimise`, whatever is not fused runs op by op."""
-    from compile_paged import inductor  # slow to import
+    from compile_paged import handover  # slow to import
 
     devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda d: d.type != "cpu")
@@ -50,10 +50,10 @@ def build(
         if options.strict and done.report.misses:
             raise NotFusedError("\n".join(map(str, done.report.misses)))
         run = None
-        if done.rewritten and optimise:
-            run = inductor.compile_rewritten(done.rewritten, inputs, options.inductor)
-        elif done.rewritten:
-            run = inductor.without_autocast(done.rewritten.forward)
+        if done.rewritten:
+            run = handover.runner(
+                done.rewritten, inputs, device, options, rewritten=True, optimise=optimise
+            )
     except RestartAnalysis:
         raise
     except Exception as error:
@@ -65,7 +65,7 @@ def build(
         log.debug("the failure", exc_info=True)
         done, run = Compilation(gm), None
     if run is None:
-        run = inductor.compile_original(gm, inputs, options.inductor) if optimise else gm.forward
+        run = handover.runner(gm, inputs, device, options, rewritten=False, optimise=optimise)
     log.info("%s", done.report.summary())
     return run, done
 

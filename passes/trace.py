@@ -79,7 +79,7 @@ def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         torch.fx.traceback.preserve_node_meta(),
         enable_python_dispatcher(),
     ):
-        fakes = [x.detach() if isinstance(x, torch.Tensor) else x for x in fakes]
+        fakes = [x.detach() if getattr(x, "requires_grad", False) else x for x in fakes]
         traced = make_fx(_Marking(gm).run)(*fakes)
         if torch.is_grad_enabled() != grad:
             raise Decline("the graph leaves the grad mode changed")
