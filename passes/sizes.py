@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
@@ -178,4 +179,7 @@ class Sizes:
 
     def install_guards(self) -> None:
         for symbol, hint in self.fixed.items():
-            self._env.evaluate_expr(sympy.Eq(symbol, hint) if symbol.is_integer else symbol)
+            if symbol.is_integer:
+                self._env.evaluate_expr(sympy.Eq(symbol, hint))
+            else:
+                guard_scalar(nodes.value(self.definition[symbol]))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import torch
+
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift.lifter import INVERSES, Call, Index, rule
-
-import torch
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach")
 PERMUTES = ("permute", "transpose", "t")

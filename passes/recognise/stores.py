@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, buffer, find, load, var, walk
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, find, load, var, walk
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -213,11 +213,8 @@ def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
     same = [a for a in overlap.reads(scene, nest) if a.storage is written.storage]
     clashes = [a for a in same if not (alone and overlap.disjoint(a, written))]
     if (
-        alone
-        and all(a == written for a in clashes)
-        and not find("index", written.address)
-        or not clashes
-    ):
+        alone and all(a == written for a in clashes) and not find("index", written.address)
+    ) or not clashes:
         return nest
     if not alone or not overlap.private_columns([written, *clashes], nest.stores[0].columns):
         raise Decline("the write overlaps what it reads", advice="clone the value first")

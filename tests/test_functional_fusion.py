@@ -1,0 +1,243 @@
+"""Every function of the library traces as one graph, fuses, and gives eager's results."""
+
+import copy
+import inspect
+from functools import partial
+from pathlib import Path
+
+import harness
+import pytest
+import torch
+from torch.fx.experimental import _config as shapes
+from torch.utils._pytree import tree_leaves
+
+import compile_paged
+from compile_paged import functional as P
+
+FP8, PAGE, POOL, LATENT, ROPE = torch.float8_e4m3fn, 16, 37, 256, 24
+ROW_FORMATS = {"float": torch.float32, "fp8": FP8, "packed": torch.uint8}
+# Lengths, and each request's new tokens when packed. Two batches, to try dynamic shapes.
+BATCHES = [([45, 0, 64], [7, 0, 1]), ([3, 101, 16, 33, 70], [3, 2, 1, 0, 9])]
+CASES = {}
+
+
+def batch(size, layout, heads, head_size):
+    """A query, a table with -1 in its unused entries, lengths, and the layout's option."""
+    lens, counts = map(torch.tensor, BATCHES[size])
+    width = -(-int(lens.max()) // PAGE)
+    table = torch.randperm(POOL)[: len(lens) * width].view(-1, width).int()
+    table[torch.arange(width) * PAGE >= lens[:, None]] = -1
+    leading = {"decode": [len(lens)], "speculative": [len(lens), 2], "packed": [counts.sum() + 2]}
+    starts = torch.nn.functional.pad(counts.cumsum(0), (1, 0))
+    options = {"query_starts": starts.int()} if layout == "packed" else {}
+    return torch.randn(*leading[layout], heads, head_size), table, lens.int(), options
+
+
+def some_slots(tokens, real=True):
+    slots = torch.randperm(POOL * PAGE)[:tokens].clone()
+    slots[:: 3 if real else 1] = -1
+    return slots
+
+
+def kv_cache(dtype=torch.float32, block_scales=False):
+    cache = P.allocate_kv_cache(POOL, PAGE, 2, 32, dtype=dtype, block_scales=block_scales)
+    if block_scales:
+        cache.value_block_scale.uniform_(0.5, 2)
+    P.write_kv_cache(cache, *torch.randn(2, POOL * PAGE, 2, 32), torch.arange(POOL * PAGE))
+    return cache
+
+
+def mla_cache(rows):
+    cache = P.allocate_mla_cache(POOL, PAGE, LATENT, ROPE, dtype=ROW_FORMATS[rows])
+    options = {"cache_scale": torch.tensor(0.02)} if rows == "fp8" else {}
+    history = torch.randn(POOL * PAGE, LATENT), torch.randn(POOL * PAGE, ROPE)
+    P.write_mla_cache(cache, *history, torch.arange(POOL * PAGE), **options)
+    return cache, options
+
+
+def cases(kinds, **variants):
+    """Register a builder of `(function, args, kwargs)` that must fuse as `kinds`."""
+
+    def register(build):
+        for name, arguments in variants.items():
+            CASES[f"{build.__name__}-{name}"] = partial(build, **arguments), kinds
+        return build
+
+    return register
+
+
+@cases(
+    {"cache_write"},
+    float={},
+    all_padding={"real": False},
+    fp8={"dtype": FP8},
+    int8_block_scales={"dtype": torch.int8, "block_scales": True},
+)
+def write_kv_cache(size, real=True, **how):
+    key, value = (torch.randn(7 + 4 * size, 2, 32) for _ in range(2))
+    return P.write_kv_cache, (kv_cache(**how), key, value, some_slots(len(key), real)), {}
+
+
+@cases({"cache_write"}, **{rows: {"rows": rows} for rows in ROW_FORMATS})
+def write_mla_cache(size, rows):
+    (cache, options), tokens = mla_cache(rows), 7 + 4 * size
+    new = torch.randn(tokens, LATENT), torch.randn(tokens, ROPE)
+    return P.write_mla_cache, (cache, *new, some_slots(tokens)), options
+
+
+@cases({"block_copy"}, copy={"swap": False}, swap={"swap": True})
+def move_blocks(size, swap):
+    pools = [[kv_cache(), kv_cache(FP8, block_scales=True)] for _ in range(1 + swap)]
+    pairs = torch.tensor([(1, 2), (2, 1), (3, 4), (4, 5), (3, 9)][: 3 + 2 * size])
+    return P.swap_blocks if swap else P.copy_blocks, (*pools, pairs), {}
+
+
+@cases(
+    {"attention"},
+    decode={},
+    speculative_window={"layout": "speculative", "window": 20, "return_lse": True},
+    packed={"layout": "packed"},
+    encoder={"layout": "packed", "causal": False, "window": 9},
+    alibi_cap={"alibi_slopes": torch.linspace(0.01, 0.3, 6), "soft_cap": 2.0},
+    sinks={"sinks": torch.linspace(0, 4, 6), "return_lse": True},
+    fp8={"dtype": FP8},
+    int8_block_scales={"dtype": torch.int8, "block_scales": True},
+)
+def paged_attention(size, layout="decode", dtype=torch.float32, block_scales=False, **how):
+    q, table, lens, options = batch(size, layout, 6, 32)
+    return P.paged_attention, (q, kv_cache(dtype, block_scales), table, lens), how | options
+
+
+@cases({"attention"}, float={}, fp8_alibi={"dtype": FP8, "alibi_slopes": torch.linspace(0, 0.3, 6)})
+def flat_paged_attention(size, dtype=torch.float32, **how):
+    def attend(q, cache, table, lens, **how):
+        blocks = P.build_flat_blocks(table, lens, PAGE, alibi="alibi_slopes" in how)
+        return P.flat_paged_attention(q, cache, blocks, **how)
+
+    q, table, lens, _ = batch(size, "decode", 6, 32)
+    return attend, (q, kv_cache(dtype), table, lens), how
+
+
+@cases(
+    {"attention"},
+    float={"rows": "float", "layout": "packed"},
+    fp8={"rows": "fp8", "layout": "speculative"},
+    packed={"rows": "packed", "layout": "decode"},
+)
+def mla_attention(size, rows, layout):
+    (cache, options), (q, table, lens, how) = mla_cache(rows), batch(size, layout, 6, LATENT + ROPE)
+    attend = partial(P.mla_attention, scale=0.06, latent_size=LATENT, return_lse=True)
+    return attend, (q, cache, table, lens), how | options
+
+
+@cases({"attention"}, float={"rows": "float"}, packed={"rows": "packed"})
+def flat_mla_attention(size, rows):
+    (cache, _), (q, table, lens, _) = mla_cache(rows), batch(size, "decode", 6, LATENT + ROPE)
+    attend = partial(P.flat_mla_attention, scale=0.06, latent_size=LATENT)
+    return attend, (q, cache, P.build_flat_blocks(table, lens, PAGE)), {}
+
+
+@cases(
+    {"attention"},
+    float={"rows": "float", "layout": "speculative"},
+    packed={"rows": "packed", "layout": "packed"},
+)
+def sparse_mla_attention(size, rows, layout):
+    (cache, _), (q, table, _, how) = mla_cache(rows), batch(size, layout, 6, LATENT + ROPE)
+    indices = torch.randint(-20, 60, (q.shape[:-2].numel(), 19)).clamp(min=-1).int()
+    indices[1] = -1
+    attend = partial(P.sparse_mla_attention, scale=0.06, latent_size=LATENT)
+    return attend, (q, cache, table, indices), how
+
+
+@cases(
+    {"cache_write", "indexer"},
+    mixed={"layout": "packed", "ue8m0": True},
+    speculative={"layout": "speculative"},
+    two_scales={"layout": "decode", "head_size": 256},
+)
+def sparse_indexer(size, layout, head_size=64, **how):
+    def select(*args, **how):
+        chosen = P.sparse_indexer(*args, **how)
+        chosen.copy_(chosen.sort().values)  # the order is free
+
+    q, table, lens, options = batch(size, layout, 6, head_size)
+    cache, tokens = P.allocate_indexer_cache(POOL, PAGE, head_size), q.shape[:-2].numel()
+    P.write_indexer_cache(cache, torch.randn(POOL * PAGE, head_size), torch.arange(POOL * PAGE))
+    # Positive weights on six heads make ties at zero rare among the best.
+    new = q.to(FP8), torch.rand(tokens, 6), torch.randn(tokens, head_size)
+    out = torch.full((23, 12), 7, dtype=torch.int32)
+    return select, (*new, cache, some_slots(tokens), table, lens, out), how | options
+
+
+@cases({"cache_gather"}, float={"rows": "float"}, fp8={"rows": "fp8"})
+def gather_context(size, rows):
+    (cache, _), (_, table, lens, _) = mla_cache(rows), batch(size, "decode", 1, 1)
+    chunk = P.plan_context_chunk(lens[:, None], starts=2, size=40)
+    return P.gather_context, (cache, table, chunk, torch.ones(300, LATENT + ROPE)), {}
+
+
+@cases({"mla_expand"}, **{rows: {"rows": rows} for rows in ROW_FORMATS})
+def expand_context(size, rows):
+    (cache, options), indices = mla_cache(rows), torch.randperm(POOL * PAGE)[: 21 + 30 * size].int()
+    expand = partial(P.expand_context, num_heads=3, rope_size=ROPE, value_size=48)
+    return expand, (cache.flatten(0, 1).clone(), indices, torch.randn(240, LATENT) / 16), options
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+
+
+def assert_equals_eager(compiled, function, args, kwargs):
+    """Results and mutated arguments alike; 8-bit caches and indices exactly."""
+    copies = copy.deepcopy(args)
+    want, got = (function(*copies, **kwargs), copies), (compiled(*args, **kwargs), args)
+    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
+        if isinstance(b, torch.Tensor):
+            close = 2e-4 if b.dtype == torch.float32 else 0
+            assert a.dtype == b.dtype
+            torch.testing.assert_close(a.float(), b.float(), rtol=close, atol=close)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fuses_and_equals_eager(name):
+    build, kinds = CASES[name]
+    function, args, kwargs = build(0)
+    compiled, report = harness.fused(function, target="reference", fullgraph=True)
+    assert_equals_eager(compiled, function, args, kwargs)
+    assert {match.kind for match in report.matches} == kinds and not report.misses
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "write_kv_cache-fp8",
+        "write_mla_cache-packed",
+        "paged_attention-packed",
+        "flat_paged_attention-float",
+        "sparse_indexer-speculative",
+        "gather_context-fp8",
+        "expand_context-fp8",
+    ],
+)
+def test_one_dynamic_graph_serves_every_batch(name):
+    build, kinds = CASES[name]
+    function, args, kwargs = build(0)
+    compiled, report = harness.fused(function, dynamic=True)
+    with shapes.patch(use_duck_shape=False):  # or sizes that happen to be equal must stay so
+        assert_equals_eager(compiled, function, args, kwargs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_equals_eager(compiled, function, *build(1)[1:])
+    assert {match.kind for match in report.matches} == kinds and not report.misses
+
+
+def test_the_manual_example_runs_and_fuses():
+    manual = (Path(__file__).parents[1] / "docs/functional.md").read_text()
+    scope = {"__name__": "manual"}
+    exec(manual.split("```python")[1].split("```")[0], scope)
+    args = [scope[name] for name in ("q", "k", "v", "slots", "block_table")]
+    report = compile_paged.explain(inspect.unwrap(scope["step"]))(*args, torch.tensor([1, 0]))
+    assert harness.kinds(report) == ["attention", "cache_write"] and not report.misses
+    assert all(f"`{name}`" in manual for name in P.__all__)
