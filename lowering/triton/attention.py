@@ -11,7 +11,9 @@ from compile_paged.ir import scalar
 from compile_paged.ir.expr import FLOAT, Expr, depends, exact_in, find
 from compile_paged.ir.spec import Attention, Dot, dot_slot
 from compile_paged.lowering.triton import merge, printer, products, schedule, tuning
+from compile_paged.lowering.triton.hardware import FP8
 from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.printer import narrowed, value
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.source import Axis, Source
@@ -66,13 +68,17 @@ def _mixing(step: Attention, operands: torch.dtype) -> _Mixing | None:
     return _Mixing(weight, v, operands)
 
 
+def _fp8(e: Expr) -> bool:
+    return any(exact_in(e, dtype) for dtype in FP8)
+
+
 def _gain(score: Expr) -> tuple[Expr, float] | None:
     """(x, c) if the score is c * x for a positive c and a sum of bare products x."""
     x, factor = score, 1.0
-    if score.op == "mul" and score.args[1].op == "const":
-        x, factor = score.args[0], score.args[1].attr
+    while x.op in ("mul", "truediv") and x.args[1].op == "const" and x.args[1].attr > 0:
+        x, factor = x.args[0], factor * x.args[1].attr ** (1 if x.op == "mul" else -1)
     bare = x.op == "slot" or (x.op == "add" and all(a.op == "slot" for a in x.args))
-    return (x, factor) if bare and 0 < factor <= 1 else None
+    return (x, factor) if bare and 1e-9 < factor <= 1 else None
 
 
 def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
@@ -107,6 +113,21 @@ class _Softmax:
         self.across = self.key_axis if config.transposed else Axis("score key", config.keys, dim=1)
         self.dtype = products.product_type(step.operands, self.source.hardware)
         self.mixing = _mixing(step, self.dtype)
+        # FP8 becomes float16 in one instruction for two values, and bfloat16 in several for one.
+        # So q and p are moved into float16's range by powers of two, and the products run there.
+        self.halved = (
+            self.dtype == torch.bfloat16 and config.halved and all(_fp8(d.k) for d in step.dots)
+        )
+        self.boost = 0
+        if self.halved:
+            self.dtype, mixing = torch.float16, self.mixing
+            if (
+                mixing
+                and mixing.dtype != FLOAT
+                and mixing.weight is scalar.F1
+                and _fp8(mixing.value)
+            ):
+                mixing.dtype, self.boost = self.dtype, 14
         self.gain = _gain(step.score)
         self.score = self.gain[0] if self.gain else step.score
         # With few rows, sums are kept by key as well: reducing them each time would cross warps.
@@ -114,10 +135,8 @@ class _Softmax:
 
     def run(self) -> None:
         step, config, source, piece = self.step, self.config, self.source, self.piece
-        down = Axis("row", config.rows)
-        rows = piece.tile.rows(down)
         dots = [self._parts(dot) for dot in step.dots]
-        queries = [[self._tile(rows, d.q, self.dtype, down, d.axis) for d in ds] for ds in dots]
+        queries = self._queries(dots)
         by_row = [self.score, *step.sums, step.weight, step.live]
         by_key = [d.k for d in step.dots] + ([self.mixing.value] if self.mixing else [])
         printer.hoist(piece.rows, by_row)
@@ -130,9 +149,14 @@ class _Softmax:
         if self.mixing:
             lengths = self._oriented(config.rows, merge.width(step))
             source.emit(f"mixed = tl.full({lengths}, 0, tl.float32)")
-        lookups = self._lookups(by_key) if config.prefetch else {}
-        self._look_up(lookups, piece.start)
-        with source.loop("tile", piece.start, piece.stop, pipelined=True):
+        roots: dict[Axis, list[Expr]] = {self.key_axis: [], self.across: []}
+        if config.prefetch:
+            roots[self.key_axis] += by_key
+            roots[self.across] += by_row
+        lookups = {a: Lookups(self.keys, piece.tile.scope, a, found) for a, found in roots.items()}
+        for entries in lookups.values():
+            entries.fetch(piece.start)
+        with source.loop("tile", piece.start, piece.stop, stages=config.stages):
             self._step(dots, queries, lookups)
         self._conclude()
 
@@ -146,34 +170,30 @@ class _Softmax:
     def _tile(self, scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr) -> Value:
         return products.tile(scope, e, dtype, first, column, products.depth(column, dtype))
 
-    def _lookups(self, by_key: list[Expr]) -> dict[Expr, str]:
-        """The table entries that address a tile, which are fetched an iteration early."""
-        bound = {*self.piece.tile.scope.known, self.keys.tile, self.keys.lane}
-        return {
-            e: self.source.fresh("entry")
-            for e in find("load", *map(self.keys.rewrite, by_key))
-            if e.is_int
-            and self.keys.tile in e.free
-            and e.free <= bound
-            and not any(self.keys.tile in x.free for x in find("index", e))
-        }
-
-    def _look_up(self, lookups: dict[Expr, str], tile: str) -> None:
-        if lookups:
-            scope = self.keys.along(self.piece.tile.scope, tile, self.key_axis)
-            self._entries = {e: value(scope, e) for e in lookups}
-            for e, name in lookups.items():
-                self.source.emit(f"{name} = {self._entries[e]}")
+    def _queries(self, dots: list[list[Dot]]) -> list[list[Value]]:
+        down = Axis("row", self.config.rows)
+        rows, source = self.piece.tile.rows(down), self.source
+        dtype = torch.bfloat16 if self.halved else self.dtype
+        tiles = [[self._tile(rows, d.q, dtype, down, d.axis) for d in ds] for ds in dots]
+        if not self.halved:
+            return tiles
+        wide = {q: rows.let(f"{q}.to(tl.float32)", FLOAT) for qs in tiles for q in qs}
+        source.emit(f"largest = tl.full([{down.length}, 1], 0, tl.float32)")
+        for q in wide.values():
+            source.emit(f"largest = raised(largest, tl.max(tl.abs({q}), 1, keep_dims=True))")
+        source.emit("stretch, shrink = float16_scales(largest)")
+        source.emit(f"shrink = tl.reshape(shrink, {self._oriented(down.length, 1)})")
+        half = {q: narrowed(rows, f"({x} * stretch)", self.dtype) for q, x in wide.items()}
+        return [[rows.let(half[q], self.dtype) for q in qs] for qs in tiles]
 
     def _step(
-        self, dots: list[list[Dot]], queries: list[list[Value]], lookups: dict[Expr, str]
+        self, dots: list[list[Dot]], queries: list[list[Value]], lookups: dict[Axis, Lookups]
     ) -> None:
         step, source, keys, mixing = self.step, self.source, self.keys, self.mixing
         cache = keys.along(self.piece.tile.scope, "tile", self.key_axis)
         grid = keys.along(self.piece.rows, "tile", self.across)
-        for e, name in lookups.items():
-            entry = self._entries[e]
-            cache.known[e] = Value(name, entry.kind, entry.axes, entry.checks)
+        lookups[self.key_axis].bind(cache)
+        lookups[self.across].bind(grid)
         keys.needed(cache, self.key_axis, "tile", grid, self.across)
         loaded: dict[tuple[Expr, Expr, torch.dtype], Value] = {}
 
@@ -188,7 +208,8 @@ class _Softmax:
             for ds, qs in zip(dots, queries, strict=True)
         ]
         v = cached(mixing.value, mixing.dtype, step.feature) if mixing and step.feature else None
-        self._look_up(lookups, "(tile + 1)")
+        for entries in lookups.values():
+            entries.fetch("(tile + 1)")
         self._bind_products(grid, pairs)
         live = self._scores(grid)
         self._rescale()
@@ -206,7 +227,8 @@ class _Softmax:
             term = term if self.by_key else f"tl.sum({term}, {along}, keep_dims=True)"
             source.emit(f"sum{i} = sum{i} * decay + {term}")
         if mixing:
-            source.emit(f"share = {weighted(mixing.weight)}")
+            boost = f" * {2.0**self.boost}" if self.boost else ""
+            source.emit(f"share = {weighted(mixing.weight)}{boost}")
             halves = [grid.let(narrowed(grid, "share", mixing.dtype), mixing.dtype).text]
             if mixing.halves == 2:
                 halves.append(narrowed(grid, f"(share - {halves[0]}.to(tl.float32))", mixing.dtype))
@@ -223,7 +245,7 @@ class _Softmax:
         for e, group in groups.items():
             flipped = [(k, q) if self.config.transposed else (q, k) for q, k in group]
             text = products.multiply([(a, f"tl.trans({b})") for a, b in flipped], self.config.tf32)
-            grid.bind(e, text, self.across, self.row_axis)
+            grid.bind(e, f"{text} * shrink" if self.halved else text, self.across, self.row_axis)
 
     def _scores(self, grid: Scope) -> Value | None:
         """Leaves `scores`, -inf where dead, and guards `grid` by liveness if anything needs it."""
@@ -265,4 +287,5 @@ class _Softmax:
         for i in range(len(self.step.sums)):
             source.emit(f"row_sum{i} = tl.sum(sum{i}, {self.across.dim})[:, None]")
         if self.mixing:
-            source.emit(f"row_mixed = {flip.format('mixed')}")
+            boost = f" * {2.0**-self.boost}" if self.boost else ""
+            source.emit(f"row_mixed = {flip.format('mixed')}{boost}")

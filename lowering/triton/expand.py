@@ -51,12 +51,12 @@ def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
 
 
 def _columns(
-    scope: Scope, store: Store, length: int, pipelined: bool = False
+    scope: Scope, store: Store, length: int, stages: int = 1
 ) -> AbstractContextManager[None]:
     source = scope.source
     count = printer.integer(scope, scalar.count(store.columns))
     return source.loop(
-        "column", f"tl.program_id(0) % turns * {length}", count, f"turns * {length}", pipelined
+        "column", f"tl.program_id(0) % turns * {length}", count, f"turns * {length}", stages
     )
 
 
@@ -73,7 +73,7 @@ def _project(
     store, down = product.store, Axis("weight", config.columns)
     dtype = products.product_type(step.operands, rows.source.hardware)
     printer.hoist(rows, [store.value, store.address])
-    with _columns(rows, store, config.columns, pipelined=True):
+    with _columns(rows, store, config.columns, stages=config.stages):
         scope = _lay(rows, store, down)
         depth = products.depth(step.axis, dtype)
         weight = products.tile(scope, product.weight, dtype, down, step.axis, depth)

@@ -6,6 +6,7 @@ from compile_paged.ir.expr import BOOL, FLOAT, Expr, find
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Indexer, dot_slot
 from compile_paged.lowering.triton import printer, products, schedule, topk, tuning
 from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
@@ -96,8 +97,12 @@ class _Logits:
             )
         printer.hoist(piece.rows, [step.logit, step.live])
         printer.hoist(piece.tile.scope, [dot.k for dot in step.dots])
-        with source.loop("tile", piece.start, piece.stop, pipelined=True):
-            self._step(blocks)
+        roots = [step.term, step.logit, *(dot.k for dot in step.dots)]
+        lookups = Lookups(self.keys, piece.tile.scope, self.key_axis, roots)
+        lookups.fetch(piece.start)
+        with source.loop("tile", piece.start, piece.stop, stages=self.config.stages):
+            self._step(blocks, lookups)
+            lookups.fetch("(tile + 1)")
         if not step.rank:
             tiles = f"({value(piece.rows, step.key.extent)} + {self.config.keys - 1}) // {self.config.keys}"
             first = f"tl.where({self.keys.count} > 0, {self.keys.first}, 0)"
@@ -106,12 +111,14 @@ class _Logits:
                     with source.loop(name := source.fresh("dead"), start, stop):
                         self._store(name, value(piece.rows.child(), step.fill).text)
 
-    def _step(self, blocks: list[tuple[Scope, list[list[Value]]]]) -> None:
+    def _step(self, blocks: list[tuple[Scope, list[list[Value]]]], lookups: Lookups) -> None:
         step, keys, config, key_axis = self.step, self.keys, self.config, self.key_axis
         # A key that no row wants cannot reach a logit, but its bad index must not raise either.
         indirect = bool(find("index", step.term, *(dot.k for dot in step.dots)))
         cache = keys.along(self.piece.tile.scope, "tile", key_axis)
         grid = keys.along(self.piece.rows, "tile", key_axis)
+        lookups.bind(cache)
+        lookups.bind(grid)
         keys.needed(cache, key_axis, "tile", grid, key_axis, gaps=indirect)
         tiles = [
             [self._tile(cache, keys.rewrite(d.k), key_axis, d.axis) for d in ds] for ds in self.dots
@@ -119,6 +126,7 @@ class _Logits:
         sums = []
         for pairs, queries in blocks:
             scope = keys.along(pairs, "tile", key_axis)
+            lookups.bind(scope)
             for guard in cache.guards:
                 scope.guard(guard)
             for i, (ks, qs) in enumerate(zip(tiles, queries, strict=True)):

@@ -113,6 +113,19 @@ def raised(peak, candidate):
 
 
 @triton.jit
+def float16_scales(largest):
+    """A power of two that moves `largest` into [2**14, 2**15), and its inverse."""
+    exponent = tl.minimum(tl.maximum(to_bits(largest) >> 23, 15), 254)
+    return from_bits((268 - exponent) << 23), from_bits((exponent - 14) << 23)
+
+
+@triton.jit
+def zeroed(x, keep):
+    """By bits: Triton 3.6 cannot compile a select whose mask moves into a product's layout."""
+    return from_bits(to_bits(x) & tl.where(keep, -1, 0))
+
+
+@triton.jit
 def ordered(x):
     """An int32 that sorts as the float does, with NaN on top. None is the least int32."""
     bits = to_bits(x)

@@ -68,24 +68,30 @@ def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis) -> Value:
     hardware = scope.source.hardware
     while e.op == "cast" and e.is_float and exact_in(e.args[0], e.dtype):
         e = e.args[0]
-    name = formats.type_name(dtype, hardware)
-    if (
-        e.op == "load"
-        and e.dtype != BOOL
-        and hardware.converts(e.dtype)
-        and not hardware.interpreted
-    ):
+    if e.op == "load" and hardware.converts(e.dtype) and not hardware.interpreted:
         raw = _raw(scope, e)
-        x = raw if e.dtype == dtype else scope.let(f"{raw}.to({name})", dtype, raw)
         if raw.axes == set(axes):
-            return x
+            return scope.let(
+                raw.text if e.dtype == dtype else narrowed(scope, raw.text, dtype), dtype, raw
+            )
     if e.op == "cast" and e.dtype == dtype:
         e = e.args[0]
-    x = _as(scope, value(scope, e), FLOAT)
-    if mask := scope.mask(axes):
-        x = scope.let(f"tl.where({mask}, {x}, 0.0)", FLOAT, x, mask)
-    x = whole(scope, x, *axes)
+    x = whole(scope, _as(scope, value(scope, e), FLOAT), *axes)
+    if not _vanishes(scope, e, axes) and (mask := scope.mask(axes)):
+        x = scope.let(f"zeroed({x}, {mask})", FLOAT, x)
     return scope.let(narrowed(scope, x.text, dtype), dtype, x)
+
+
+def _vanishes(scope: Scope, e: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether `e` is zero wherever a guard fails, because it is a multiple of a masked load."""
+    if e.op == "cast":
+        return _vanishes(scope, e.args[0], axes)
+    if e.op == "mul":
+        return any(
+            _vanishes(scope, x, axes) and factor.op in ("const", "load")
+            for x, factor in (e.args, e.args[::-1])
+        )
+    return e.op == "load" and value(scope, e).axes == set(axes)
 
 
 def narrowed(scope: Scope, x: str, dtype: torch.dtype) -> str:

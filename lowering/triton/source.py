@@ -82,11 +82,10 @@ class Source:
         self._depth -= 1
 
     def loop(
-        self, name: str, start: object, stop: object, step: object = 1, pipelined: bool = False
+        self, name: str, start: object, stop: object, step: object = 1, stages: int = 1
     ) -> AbstractContextManager[None]:
-        over = "steps" if self.hardware.interpreted else "range" if pipelined else "tl.range"
-        stages = ", num_stages=1" if over == "tl.range" else ""
-        return self.block(f"for {name} in {over}({start}, {stop}, {step}{stages})")
+        over = "steps" if self.hardware.interpreted else "tl.range"
+        return self.block(f"for {name} in {over}({start}, {stop}, {step}, num_stages={stages})")
 
     def pointer(self, slot: int, dtype: torch.dtype) -> str:
         stem = "work" if slot == WORK else f"buffer{slot}"

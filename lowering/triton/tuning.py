@@ -26,6 +26,7 @@ class AttentionConfig:
     transposed: bool = False
     edges: bool = False  # only tiles at the edge of a range are masked
     prefetch: bool = True  # table entries are loaded an iteration early
+    halved: bool = True  # products with an FP8 cache run in float16
     waves: int = 1
 
 
