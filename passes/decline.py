@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 
 import torch
 from torch.fx import Node
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+_LIBRARIES = tuple(
+    f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parent.parent)
+)
 
 
 def source_of(node: Node) -> str:
-    """The innermost frame outside torch, as "file:line"."""
+    """The innermost frame outside torch and this package, as "file:line"."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return ":".join(own[-1]) if own else "<unknown>:0"
 
 

@@ -17,7 +17,8 @@ from compile_paged.passes.sizes import Sizes
 from compile_paged.passes.survey import Survey
 
 
-class Result(NamedTuple):
+@dataclass(frozen=True)
+class Result:
     """Names the buffer that takes the place of a node."""
 
     node: Node
@@ -66,6 +67,8 @@ class Scene:
         self.sizes = Sizes(graph)
         self.survey = Survey(graph, self.memory)
         self.replaced: set[Node] = set()  # later recognisers must not look inside these
+        self.expanded: set[Node] = set()  # keys and values that an `mla_expand` gives
+        self.projects = False  # whether a weight may be absorbed, see `recognise.absorb`
 
     def result(self, name: Result, index: tuple[Expr, ...], value: Expr, *columns: Expr) -> Store:
         """The store that gives a node its value, with eager's strides."""

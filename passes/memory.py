@@ -61,11 +61,14 @@ class Memory:
                 for storage in {self.storage[x] for x in nodes.written(node)}:
                     self._writes[storage].append(node)
 
+    def when(self, node: Node) -> int:
+        return self.position[node]
+
     def writes(self, node: Node) -> list[Node]:
         return self._writes.get(self.storage[node], [])
 
     def _count(self, node: Node, time: int) -> int:
-        return bisect.bisect_left(self.writes(node), time, key=self.position.__getitem__)
+        return bisect.bisect_left(self.writes(node), time, key=self.when)
 
     def ref(self, node: Node, time: int) -> Ref:
         """What a read of `node` sees just before position `time`."""
@@ -80,9 +83,18 @@ class Memory:
     def is_input(self, node: Node) -> bool:
         return self.storage[node].op in ("placeholder", "get_attr")
 
+    def is_update(self, base: Node) -> bool:
+        """Whether it is another tensor, copied whole and then assigned to by an index."""
+        name = nodes.name(base)
+        if name == "clone":
+            return any(nodes.name(write) in nodes.INDEXED for write in self.writes(base))
+        return name in nodes.INDEXED
+
     def may_be_cache(self, node: Node) -> bool:
-        """An input that holds data, and is not a weight."""
+        """An input that holds data and is not a weight, or an updated copy of one."""
         base = self.base[node]
+        if self.is_update(base):
+            return self.may_be_cache(nodes.operands(base)[0])
         example = nodes.value(base)
         holds_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
         is_weight = base.meta.get("is_parameter") and not self.writes(base)

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
 GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
+INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
 REDUCTIONS = {"sum", "amax", "amin", "max", "min", "logsumexp"}
 SIZE_QUERIES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")}
@@ -37,6 +38,11 @@ def name(node: Node) -> str:
     if short in ("max", "min") and found.overload_name == "other":
         return f"{short}imum"
     return short if space in ("aten", "prims", "paged") else f"{space}.{short}"
+
+
+def label(node: Node) -> str:
+    """The op as users know it, quoted."""
+    return "`" + name(node).strip("_").removeprefix("native_").removeprefix("safe_") + "`"
 
 
 def arguments(node: Node) -> dict[str, Any]:

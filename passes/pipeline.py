@@ -13,7 +13,7 @@ from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Scene, Scratch
 from compile_paged.passes.lift.lifter import refs
-from compile_paged.passes.recognise import attention, expand, indexer, stores, tiles
+from compile_paged.passes.recognise import attention, causes, expand, indexer, stores, tiles
 from compile_paged.passes.rewrite import batching, calls, scan
 from compile_paged.passes.rewrite.schedule import Item, Schedule
 from compile_paged.passes.survey import Role
@@ -45,7 +45,7 @@ class _Search:
         self.scene = Scene(graph)
         self.schedule = Schedule(self.scene)
         self.fusions: list[Fusion] = []
-        self.refusals: list[Refusal] = []
+        self.refusals: dict[Node, Refusal] = {}
         self.absorbed: set[Node] = set()
 
     def attempt(self, kind: str, root: Node, *ways: Callable[[], Iterable[Fusion]]) -> None:
@@ -65,55 +65,71 @@ class _Search:
                 self.scene.replaced.update(fusion.replaces)
                 self.absorbed.update(fusion.region)
 
+        refusals = []
         for way in ways:
             try:
-                return self.scene.sizes.attempt(functools.partial(placed, way))
-            except Decline as declined:
-                why = declined
-        if not isinstance(why, Unrelated):
-            self.refusals.append(Refusal(kind, root, why))
+                self.scene.sizes.attempt(functools.partial(placed, way))
+            except Unrelated:
+                continue
+            except Decline as why:
+                refusals.append(Refusal(kind, root, why))
+            else:
+                self.refusals.pop(root, None)
+                return
+        if refusals:
+            self.refusals.setdefault(root, refusals[0])
+
+    def one(self, kind: str, root: Node, recognise: Callable[[Scene, Node], Fusion]) -> None:
+        self.attempt(kind, root, lambda: [recognise(self.scene, root)])
+
+    def attend(self, root: Node) -> None:
+        ways = (functools.partial(attention.recognise, self.scene, root, x) for x in (True, False))
+        self.attempt("attention", root, *ways)
 
     def reads(self) -> None:
         scene, survey = self.scene, self.scene.survey
-        kinds = dict.fromkeys(survey.indexer, "indexer") | dict.fromkeys(
-            survey.attention, "attention"
-        )
-        for root in sorted(kinds, key=scene.memory.position.__getitem__):
-            if root in self.absorbed:
-                continue
-            if kinds[root] == "indexer":
-                self.attempt("indexer", root, lambda root=root: [indexer.recognise(scene, root)])  # type: ignore[misc]
-            else:
-                ways = (
-                    functools.partial(attention.recognise, scene, root, x) for x in (True, False)
-                )
-                self.attempt("attention", root, *ways)
+        for root in sorted([*survey.indexer, *survey.attention], key=scene.memory.when):
+            if root in survey.indexer and root not in self.absorbed:
+                self.one("indexer", root, indexer.recognise)
+            elif root not in self.absorbed:
+                self.attend(root)
         for root in survey.projections:
             if root not in self.absorbed:
-                self.attempt("mla_expand", root, lambda root=root: [expand.recognise(scene, root)])  # type: ignore[misc]
+                self.one("mla_expand", root, expand.recognise)
+        # Keys that are projected after they are read come last: an expansion goes before them.
+        scene.projects = True
+        scene.expanded = {x for f in self.fusions if f.kind == "mla_expand" for x in f.replaces}
+        for root in survey.attention:
+            if root in survey.projected and root not in self.absorbed:
+                self.attend(root)
+        for root in survey.unweighted:
+            if root not in self.absorbed and (why := causes.no_softmax(scene, root)):
+                self.refusals.setdefault(root, Refusal("attention", root, why))
 
     def writes(self) -> None:
         """Every write to a cache is replaced: one left to Inductor would bring back a full copy."""
-        scene, storage = self.scene, self.scene.memory.storage
-        candidates = [
-            n for n in scene.graph.nodes if memory.changes_data(n) and scene.memory.has_effect(n)
-        ]
-        candidates = [n for n in candidates if nodes.is_tensor(n) and scene.memory.may_be_cache(n)]
+        scene, known = self.scene, self.scene.memory
+        changes = (n for n in scene.graph.nodes if memory.changes_data(n) and nodes.is_tensor(n))
+        candidates = [n for n in changes if known.is_input(n) and known.may_be_cache(n)]
         tiled = [s for f in self.fusions for s in f.steps if isinstance(s, spec.Tiled)]
         keys = [x for s in tiled for x in (*(d.k for d in s.dots), getattr(s, "value", None)) if x]
-        caches = {storage[ref.base] for ref in refs(*keys)}
-        caches |= {storage[n] for n in candidates if self._fills_a_cache(n)}
+        caches = {known.storage[ref.base] for ref in refs(*keys)}
+        caches |= {known.storage[n] for n in candidates if self._fills_a_cache(n)}
         for write in candidates:
-            if storage[write] in caches:
-                self.attempt(
-                    "cache_write", write, lambda write=write: [stores.recognise(scene, write)]
-                )  # type: ignore[misc]
+            if known.storage[write] in caches:
+                self.one("cache_write", write, stores.recognise)
+        for copy in filter(known.is_update, sorted(caches, key=known.when)):
+            advice = "write in place, as in `cache[block, offset] = new`"
+            why = Decline("the whole cache is copied here", advice=advice)
+            self.refusals[copy] = Refusal("cache_write", copy, why)
 
     def _fills_a_cache(self, write: Node) -> bool:
-        if nodes.name(write) in stores.INDEXED:
+        if nodes.name(write) in nodes.INDEXED:
             return True
         scene, source = self.scene, nodes.arguments(write).get("src")
-        if not nodes.is_tensor(source) or scene.memory.base[source] in scene.replaced:
+        if not isinstance(source, Node) or not nodes.is_tensor(source):
+            return False
+        if scene.memory.base[source] in scene.replaced:
             return False
         base = scene.memory.base[write]
         is_part = scene.sizes.shape(write) != scene.sizes.shape(base) and nodes.value(base).ndim > 2
@@ -124,10 +140,11 @@ class _Search:
         scene = self.scene
         for node in scene.graph.nodes:
             is_gather = nodes.is_tensor(node) and nodes.name(node) in nodes.GATHERS
-            if is_gather and scene.survey[node] is Role.GATHERED and node not in self.absorbed:
+            is_gather = is_gather and scene.survey[node] & ~Role.PAGED == Role.GATHERED
+            if is_gather and node not in self.absorbed:
                 top = tiles.follow(scene, node, functools.partial(_dequantises, scene))[-1]
                 if not any(nodes.name(user) in nodes.PRODUCTS for user in top.users):
-                    self.attempt("cache_gather", node, lambda top=top: [stores.gather(scene, top)])  # type: ignore[misc]
+                    self.one("cache_gather", top, stores.gather)
 
 
 def _dequantises(scene: Scene, node: Node, user: Node) -> bool:
@@ -155,4 +172,4 @@ def plan(graph: Graph) -> Plan:
     for fusion in fusions:
         if not fusion.parts:
             fusion.steps = tuple(map(scan.bounded, fusion.steps))
-    return Plan(scene, order, calls.plan(scene, fusions), search.refusals)
+    return Plan(scene, order, calls.plan(scene, fusions), list(search.refusals.values()))

@@ -23,6 +23,9 @@ class Role(Flag):
     RECTIFIED = auto()
     LOGITS = auto()  # an indexer's, summed over heads
     STATISTIC = auto()  # a row's maximum or sum, or a pointwise function of those
+    PAGED = auto()  # computed from gathered pages, by any means
+    FILLED = auto()  # an input's data, which this graph also writes to
+    LATENT = auto()  # a cache's rows times a weight
     CACHED = DENSE | GATHERED
     SOFT = SCORES | PROBABILITIES
 
@@ -31,6 +34,8 @@ NONE = Role(0)
 _EXPONENTIALS = {"_softmax", "_safe_softmax", "exp", "exp2"}
 _RECTIFIERS = {"relu", "clamp", "clamp_min", "maximum", "threshold", "where", "masked_fill"}
 _KEEP_INPUT = {"_to_copy", "clone", "mul", "div", "cat", "repeat", "where", "masked_fill"}
+_KEEP_INPUT |= {"stack", "flip", "roll", "constant_pad_nd", "copy", "nan_to_num", "sub"}
+_KEEP_INPUT |= {"repeat_interleave", *nodes.INDEXED}
 
 
 class Survey:
@@ -40,12 +45,14 @@ class Survey:
         self.attention: list[Node] = []  # products of probabilities and cached values
         self.indexer: list[Node] = []  # sums of rectified scores
         self.projections: list[Node] = []  # products with gathered rows
+        self.unweighted: list[Node] = []  # products of pages and scores that met no softmax
+        self.projected: set[Node] = set()  # attention whose keys or values may be `LATENT`
         self._stored: dict[Node, Role] = {}  # what was written into an intermediate
         for node in graph.nodes:
             if nodes.is_tensor(node):
                 self.roles[node] = self._role(node)
                 if nodes.written(node) and not memory.is_input(node):
-                    self._stored[memory.storage[node]] = self.roles[node]
+                    self._stored[memory.storage[node]] = self[node]
 
     def __getitem__(self, node: Node) -> Role:
         return self.roles[node] | self._stored.get(self.memory.storage[node], NONE)
@@ -55,9 +62,8 @@ class Survey:
         if self.memory.is_input(node):
             if not self.memory.may_be_cache(node):
                 return NONE
-            return Role.INPUT | (
-                Role.DENSE if nodes.value(self.memory.base[node]).ndim > 2 else NONE
-            )
+            is_dense = nodes.value(self.memory.base[node]).ndim > 2
+            return Role.INPUT | (Role.DENSE if is_dense else NONE) | self._filled(node)
         if (
             not (example.is_floating_point() or example.element_size() == 1)
             or example.dtype == torch.bool
@@ -72,43 +78,68 @@ class Survey:
         if memory.parent(node) is not None and not memory.changes_data(node):
             return every
         if name == "sdpa":
-            if (each[1] | each[2]) & Role.CACHED:
-                self.attention.append(node)
+            if (each[1] | each[2]) & (Role.CACHED | Role.LATENT):
+                self._attends(node, every)
             return NONE
         if name in nodes.PRODUCTS:
             return self._product(node, *each[-2:])
         if name in nodes.GATHERS and each[0] & Role.INPUT:
-            return Role.GATHERED
-        if name in _EXPONENTIALS and every & (Role.SOFT | Role.CACHED):
-            if not _is_statistic(each):
-                return Role.PROBABILITIES
+            return Role.GATHERED | (Role.PAGED if each[0] & Role.DENSE else NONE)
+        if name in _EXPONENTIALS and every & (Role.SOFT | Role.CACHED) and not _is_statistic(each):
+            return Role.PROBABILITIES | every & Role.LATENT
         if name in nodes.REDUCTIONS:
             return self._reduction(node, every)
         result = every & ~Role.STATISTIC
         if name not in _KEEP_INPUT:
-            result &= ~(Role.INPUT | Role.DENSE)
+            result &= ~(Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT)
         if name in _RECTIFIERS and every & Role.SCORES:
             result |= Role.RECTIFIED
         if nodes.is_pointwise(node) and _is_statistic(each):
             result |= Role.STATISTIC
         return result
 
+    def _filled(self, node: Node) -> Role:
+        writes = (w for w in self.memory.writes(node) if nodes.value(w) is not None)
+        return (
+            Role.FILLED if any(nodes.name(w) in (*nodes.INDEXED, "copy") for w in writes) else NONE
+        )
+
+    def _attends(self, node: Node, operands: Role) -> None:
+        self.attention.append(node)
+        if operands & Role.LATENT:
+            self.projected.add(node)
+
     def _product(self, node: Node, a: Role, b: Role) -> Role:
+        both = a | b
         for x, y in ((a, b), (b, a)):
-            if x & Role.PROBABILITIES and y & Role.CACHED and not y & Role.SOFT:
-                self.attention.append(node)
+            is_value = y & Role.CACHED and not y & Role.SOFT
+            if (
+                x & Role.PROBABILITIES
+                and not y & Role.PROBABILITIES
+                and (is_value or y & Role.LATENT)
+            ):
+                self._attends(node, both)
                 return NONE
-        if (a | b) & Role.RECTIFIED and not (a | b) & Role.PROBABILITIES:
+        if a & b & Role.PAGED and both & Role.SCORES and not both & Role.PROBABILITIES:
+            self.unweighted.append(node)
+        if both & Role.RECTIFIED and not both & Role.PROBABILITIES:
             self.indexer.append(node)
             return Role.LOGITS
-        if (a | b) & Role.SOFT and not (a | b) & Role.GATHERED:
-            return NONE
-        if (a | b) & Role.GATHERED:
+        origin = both & (Role.PAGED | Role.LATENT)
+        if both & Role.SOFT and not both & Role.GATHERED:
+            return Role.SCORES | origin if origin and not both & Role.PROBABILITIES else NONE
+        if both & Role.GATHERED:
             self.projections.append(node)
-        weights = [self.memory.base[x].meta.get("is_parameter") for x in nodes.operands(node)[-2:]]
-        if any(weights):
-            return (a | b) & Role.GATHERED
-        return Role.SCORES if (a | b) & (Role.INPUT | Role.GATHERED) else NONE
+        weights = [self.memory.base[x] for x in nodes.operands(node)[-2:]]
+        for weight, rows in zip(weights, (b, a), strict=True):
+            is_matrix = weight.op == "placeholder" and nodes.value(weight).ndim == 2
+            if (is_matrix or weight.meta.get("is_parameter")) and rows & (
+                Role.GATHERED | Role.FILLED
+            ):
+                origin |= Role.LATENT
+        if any(weight.meta.get("is_parameter") for weight in weights):
+            return both & Role.GATHERED | origin
+        return Role.SCORES | origin if both & (Role.INPUT | Role.GATHERED | Role.LATENT) else NONE
 
     def _reduction(self, node: Node, role: Role) -> Role:
         if nodes.name(node) == "sum":

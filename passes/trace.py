@@ -17,6 +17,7 @@ from compile_paged import ops
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.memory import Memory
+from compile_paged.passes.normalise import normalise
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _RESTRIDES = ("resize", "resize_as", "set", "as_strided")
@@ -57,17 +58,18 @@ def needs_gradients(gm: GraphModule, memory: Memory) -> bool:
     return any(isinstance(x, torch.Tensor) and x.requires_grad for x in results)
 
 
+def _is_plain(x: torch.Tensor) -> bool:
+    ordinary = type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return x.layout == torch.strided and (ordinary or isinstance(x, torch._subclasses.FakeTensor))
+
+
 def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
-    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
-    for x in tensors:
-        if (
-            type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-            or x.layout != torch.strided
-        ):
-            if not isinstance(x, torch._subclasses.FakeTensor):
-                raise Decline(
-                    f"an input is a {type(x).__name__} of layout {x.layout}, not a plain tensor"
-                )
+    for x in inputs:
+        if isinstance(x, torch.Tensor) and not _is_plain(x):
+            raise Decline(
+                f"an input is a {type(x).__name__} of layout {x.layout}, not a plain tensor",
+                advice="compile the attention as a function of its own, on plain tensors",
+            )
     mode = TracingContext.get().fake_mode
     assert mode is not None
     fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
@@ -83,6 +85,8 @@ def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
         traced = make_fx(_Marking(gm).run)(*fakes)
         if torch.is_grad_enabled() != grad:
             raise Decline("the graph leaves the grad mode changed")
+        normalise(traced.graph)
+        traced.recompile()
     for node in traced.graph.nodes:
         if nodes.written(node) and nodes.name(node) in _RESTRIDES:
             raise Decline(f"`{nodes.name(node)}_` gives a tensor another shape or storage", node)

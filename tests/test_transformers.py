@@ -46,8 +46,10 @@ MODELS = {
         "index_n_heads": 32,  # with few heads, ReLU leaves ties at zero
     },
 }
-# transformers has no SDPA path for GPT-OSS's sinks.
-VARIANTS = [(m, a) for m in MODELS for a in ("sdpa", "eager") if (m, a) != ("gpt_oss", "sdpa")]
+# transformers has no SDPA path for Gemma-2's soft cap or for GPT-OSS's sinks.
+VARIANTS = [(m, "eager") for m in MODELS] + [
+    (m, "sdpa") for m in ("llama", "qwen3", "deepseek_v32")
+]
 
 
 @pytest.fixture(autouse=True)
@@ -60,8 +62,6 @@ def inference():
 
 def build(name, attention):
     config = transformers.AutoConfig.for_model(name, **COMMON, **MODELS[name])
-    if name == "gemma2" and attention == "sdpa":
-        config.attn_logit_softcapping = None  # SDPA has no soft cap, and transformers refuses one
     experts = {"experts_implementation": "batched_mm"} if name == "gpt_oss" else {}
     model = transformers.AutoModelForCausalLM.from_config(
         config, attn_implementation=attention, **experts
@@ -121,7 +121,7 @@ def test_prefill_and_decode(name, attention):
         assert_every_layer_fused(report, name)
 
 
-@pytest.mark.parametrize(("name", "attention"), [("gemma2", "sdpa"), ("gpt_oss", "eager")])
+@pytest.mark.parametrize(("name", "attention"), [("gemma2", "eager"), ("gpt_oss", "eager")])
 def test_decode_past_the_window(name, attention):
     """A full sliding layer rolls its whole cache, so there the write is no indexed store."""
     (report,) = run_steps(name, attention, [slice(0, 14), slice(14, 15)])

@@ -132,6 +132,26 @@ def partition(e: Expr, variables: Iterable[Expr]) -> tuple[Expr, Expr]:
     return from_terms(inside), from_terms(_plus(terms(e), inside, -1))
 
 
+def strides(address: Expr) -> dict[Expr, Expr]:
+    """Each varying term of an address, with its static coefficient."""
+    found: dict[Expr, Expr] = {}
+    for monomial, c in terms(address).items():
+        varying = mul(*(a for a in monomial if not a.static))
+        stride = mul(c, *(a for a in monomial if a.static))
+        found[varying] = add(found.get(varying, ZERO), stride)
+    return found
+
+
+def common_stride(addresses: Sequence[Expr]) -> Expr:
+    """The greatest static factor of every term."""
+    monomials = [(m, c) for address in addresses for m, c in terms(address).items()]
+    shared = None
+    for m, _ in monomials:
+        atoms = Counter(a for a in m if a.static)
+        shared = atoms if shared is None else shared & atoms
+    return mul(math.gcd(*(c for _, c in monomials)), *(shared or Counter()).elements())
+
+
 def _without(m: Monomial, n: Monomial) -> Monomial | None:
     left = Counter(m)
     left.subtract(n)
@@ -177,6 +197,8 @@ def _product(a: Interval, b: Interval) -> Interval:
 
 
 def _interval(e: Expr) -> Interval:
+    low: float
+    high: float
     if e.op == "const":
         return e.attr, e.attr
     if e.op == "size":
@@ -185,8 +207,7 @@ def _interval(e: Expr) -> Interval:
     if e.op in ("var", "index"):
         return 0, max(interval(e.args[-1])[1] - 1, 0)
     if e.op in ("sum", "prod"):
-        low: float = 0
-        high: float = 0
+        low = high = 0
         for m, c in terms(e).items():
             part: Interval = (c, c)
             for atom in m:

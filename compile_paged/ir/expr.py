@@ -13,7 +13,7 @@ Evaluation is strict: both arms of a `where` may be evaluated, and both are safe
 | buffer | | name | a tensor argument; in a spec, `name` is its slot |
 | load | buffer, offset | | `offset` counts elements of the load's dtype from the data pointer |
 | pick | member, *options | | `options[member]`; options are all buffers or all static integers |
-| index | value, size | wraps | `value` (plus `size` if negative and `wraps`), checked: in [0, size) |
+| index | value, size | wraps | `value` (plus `size` if negative and `wraps`), checked for range |
 | sum | *terms | (coefficients, constant) | integer polynomial |
 | prod | *factors | | integer product |
 | div, mod | value, divisor | | rounded towards minus infinity; the divisor is positive |
@@ -129,10 +129,12 @@ def const(value: bool | int | float, dtype: torch.dtype | None = None) -> Expr:
 def rounded(value: float, dtype: torch.dtype) -> float:
     key = (repr(value), dtype)
     if key not in _roundings:
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            with torch.utils._python_dispatch._disable_current_modes():
-                exact = torch.tensor(value, dtype=torch.float64, device="cpu")
-                _roundings[key] = exact.float().to(dtype).float().item()
+        with (
+            torch._subclasses.fake_tensor.unset_fake_temporarily(),
+            torch.utils._python_dispatch._disable_current_modes(),
+        ):
+            exact = torch.tensor(value, dtype=torch.float64, device="cpu")
+            _roundings[key] = exact.float().to(dtype).float().item()
     return _roundings[key]
 
 

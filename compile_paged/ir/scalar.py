@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -186,11 +188,25 @@ def pick(member: Expr, options: Sequence[Expr]) -> Expr:
     first = options[0]
     if all(option is first for option in options):
         return first
-    if first.op != "buffer":
-        step = algebra.sub(options[1], first)
-        if all(o is algebra.add(first, algebra.mul(step, i)) for i, o in enumerate(options)):
-            return algebra.add(first, algebra.mul(step, member))
+    if first.op != "buffer" and (formula := _progression(member, options)):
+        return formula
     return make("pick", first.dtype if first.op == "buffer" else INT, (member, *options))
+
+
+def _progression(i: Expr, options: Sequence[Expr]) -> Expr | None:
+    """first + step * i + jump * ((i + phase) // period), as tokens step through pages."""
+    gaps = [algebra.sub(b, a) for a, b in itertools.pairwise(options)]
+    ((step, _),) = Counter(gaps).most_common(1)
+    even = algebra.add(options[0], algebra.mul(step, i))
+    jumps = [n for n, gap in enumerate(gaps, start=1) if gap is not step]
+    if len(jumps) < 2:
+        return None if jumps else even
+    period, jump = jumps[1] - jumps[0], gaps[jumps[0] - 1]
+    regular = jumps[0] <= period and jumps == list(range(jumps[0], len(options), period))
+    if not regular or any(gaps[n - 1] is not jump for n in jumps):
+        return None
+    page = algebra.div(algebra.add(i, period - jumps[0]), period)
+    return algebra.add(even, algebra.mul(algebra.sub(jump, step), page))
 
 
 def reduce(kind: str, axis: Expr, body: Expr) -> Expr:
@@ -228,9 +244,15 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
 
 
 _VARIADIC: dict[str, Callable[..., Expr]] = {
-    **{"prod": algebra.mul, "div": algebra.div, "mod": algebra.mod},
-    **{"min": algebra.minimum, "max": algebra.maximum},
-    **{"and": all_of, "or": any_of, "not": negate, "where": where},
+    "prod": algebra.mul,
+    "div": algebra.div,
+    "mod": algebra.mod,
+    "min": algebra.minimum,
+    "max": algebra.maximum,
+    "and": all_of,
+    "or": any_of,
+    "not": negate,
+    "where": where,
 }
 
 

@@ -63,7 +63,7 @@ def outline(spec: Any) -> Hashable:
     if isinstance(spec, tuple):
         return tuple(map(outline, spec))
     if dataclasses.is_dataclass(spec):
-        return type(spec), *map(outline, vars(spec).values())
+        return type(spec).__name__, *map(outline, vars(spec).values())
     return spec  # type: ignore[no-any-return]
 
 

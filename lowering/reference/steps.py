@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,7 +102,7 @@ def _indexer(step: spec.Indexer, grid: Grid) -> None:
 
 
 def _scatter(step: spec.Scatter, grid: Grid) -> None:
-    commits = []
+    commits: list[Any] = []
     for nest in step.nests:
         if any(grid.extent(v) == 0 for v in nest.rows):
             continue

@@ -8,15 +8,16 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, make, size, var
+from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, find, make, size, var
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.lift.lifter import Call, Index, rule
+from compile_paged.passes.lift import pieces
+from compile_paged.passes.lift.lifter import Call, Index, Lifter, rule
 from compile_paged.passes.lift.views import replaced
 
 
 class Filter(NamedTuple):
-    """A `closed` expression of j with this attribute is axis `dim` of the mask's j-th true point."""
+    """As the attribute of a `closed` expression of j: axis `dim` of a mask's j-th true point."""
 
     points: Index
     mask: Expr  # a function of `points`
@@ -43,7 +44,8 @@ def _is_mask(x: Node) -> bool:
 
 def _layout(call: Call) -> tuple[list[tuple[int, Node]], list[int], int, Index]:
     """(axis and tensor of each subscript, the other axes, where their shape goes, that shape)."""
-    subscripts, covered, axis = [], [], 0
+    covered: list[int] = []
+    subscripts, axis = [], 0
     for x in call.args["indices"]:
         width = nodes.value(x).ndim if x is not None and _is_mask(x) else 1
         if x is not None:
@@ -136,16 +138,32 @@ def _masked_select(call: Call, index: Index) -> Expr:
 
 @rule("index_put")
 def _masked_assignment(call: Call, index: Index) -> Expr:
-    """x[mask] = c is where(mask, c, x)."""
+    """x[mask] = c is where(mask, c, x), and x[mask] = y[mask] is where(mask, y, x)."""
     given = [(axis, x) for axis, x in enumerate(call.args["indices"]) if x is not None]
-    new = call.args["values"]
-    single = all(n is ONE for n in call.shape(new))
-    if call.args["accumulate"] or len(given) > 1 or not _is_mask(given[0][1]) or not single:
-        raise Decline(
-            "an indexed assignment builds this tensor",
-            advice="write to the cache in place, or build the tensor with `torch.where`",
-        )
+    new, lifter = call.args["values"], call.lifter
+    opaque = Decline(
+        "an indexed assignment builds this tensor",
+        advice="write to the cache in place, or build the tensor with `torch.where`",
+    )
+    if call.args["accumulate"] or len(given) > 1 or not _is_mask(given[0][1]):
+        raise opaque
     ((axis, mask),) = given
-    chosen = scalar.cast(call.read(mask, index[axis : axis + nodes.value(mask).ndim]), BOOL)
-    fill = scalar.cast(call.read(new, (ZERO,) * nodes.value(new).ndim), call.dtype)
+    stop, j = axis + nodes.value(mask).ndim, var("selected", size(("true points", mask)))
+    chosen = scalar.cast(call.read(mask, index[axis:stop]), BOOL)
+    at = (*(ZERO,) * nodes.value(new).ndim, *index[:axis], j, *index[stop:])
+    # The values are followed back to the mask's own points, wherever they are computed.
+    inner = Lifter(
+        lifter.memory,
+        lifter.sizes,
+        lifter.horizon,
+        lambda node, place: any(j in i.free for i in place) or lifter.inline(node, place),
+    )
+    inner.filters = True
+    own = Call(inner, call.node, call.time)
+    points = dict(zip(_true_point(own, mask, j), index[axis:stop], strict=True))
+    fill = scalar.substitute(own.read(new, at), points)
+    if j in fill.free or find("closed", fill):
+        raise opaque
+    lifter.seen |= inner.seen
+    fill = pieces.guarded(chosen, scalar.cast(fill, call.dtype))
     return scalar.where(chosen, fill, call.read(call.source, index))

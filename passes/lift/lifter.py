@@ -13,6 +13,7 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, buffer, const, find, load, make
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift import pieces
 from compile_paged.passes.memory import Memory, Ref
 from compile_paged.passes.sizes import Sizes
 
@@ -122,7 +123,8 @@ class Lifter:
         self.opaque: dict[Ref, Decline] = {}  # why a node that we wanted to see into is an input
         self.seen: dict[Node, None] = {}
         self.filters = False  # whether boolean indexing may be lifted, see `gathers.Filter`
-        self._known: dict[tuple[Node, Index, Node | None], Expr] = {}
+        self.speculative = False  # whether a tensor may be read at 0 although it is empty
+        self._known: dict[tuple[Node, Index, Node | None, bool], Expr] = {}
         self._stale: dict[Expr, Node | None] = {}
         self._depth = 0
 
@@ -132,7 +134,7 @@ class Lifter:
         shape = self.sizes.shape(node)
         index = tuple(ZERO if n is ONE else i for i, n in zip(index, shape, strict=True))
         ref = self.memory.ref(node, time)
-        key = (node, index, ref.write)
+        key = (node, index, ref.write, self.speculative)
         if key not in self._known:
             if nodes.value(node).dtype in _UNSUPPORTED:
                 raise Decline(
@@ -177,13 +179,15 @@ class Lifter:
         layout = (*example.stride(), example.storage_offset())
         symbolic = (x.node.expr for x in layout if isinstance(x, torch.SymInt))
         symbols = {s for x in symbolic for s in x.free_symbols}
+        if self.speculative and not all(algebra.at_most(1, n) for n in self.sizes.shape(node)):
+            return False
         return self.memory.is_input(node) and all(self.sizes.hint(s) is not None for s in symbols)
 
     def apply(self, node: Node, index: Index) -> Expr:
         """The value that `node` computes, before any later write."""
         name = nodes.name(node)
         if name not in RULES or "out" in nodes.producer(node).kwargs:
-            raise Decline(f"`{name.strip('_')}` is not an operation that can be fused")
+            raise Decline(f"{nodes.label(node)} is not an operation that can be fused")
         return RULES[name](Call(self, node, self.memory.position[nodes.producer(node)]), index)
 
     def _written(self, base: Node, index: Index, write: Node) -> Expr:
@@ -206,12 +210,43 @@ class Lifter:
             inside = scalar.all_of(inside, condition)
         if inside.op == "const":
             return self.apply(write, inner) if inside is TRUE else self.at(base, index, time)
-        return scalar.where(inside, self.apply(write, inner), self.at(base, index, time))
+        cut = set(self.sizes.shape(nodes.written(write)[0])) - set(self.sizes.shape(base))
+        if not all(algebra.at_most(1, n) for n in cut):
+            new = self.speculate(inside, lambda: self.apply(write, inner))
+        else:
+            new = self.apply(write, inner)
+        return pieces.choice(inside, new, self.at(base, index, time))
+
+    def speculate(self, condition: Expr, read: Callable[[], Expr]) -> Expr:
+        """Read what may have no elements, for an arm that is chosen only under `condition`."""
+        before, self.speculative = self.speculative, True
+        try:
+            result = self.close(read())
+        finally:
+            self.speculative = before
+        return pieces.guarded(condition, result)
+
+    def unread(self, e: Expr) -> Expr:
+        """Numbers that `.item()` took from a tensor, as loads from it."""
+
+        def rule(x: Expr) -> Expr | None:
+            if x.op != "index" or x.args[0].op != "size":
+                return None
+            node = self.sizes.definition.get(x.args[0].attr[0])
+            if node is None or nodes.name(node) != "_local_scalar_dense":
+                return None
+            (source,) = nodes.operands(node)
+            entry = self.at(source, (ZERO,) * nodes.value(source).ndim, self.memory.position[node])
+            return None if self.overwriter(entry) else algebra.index(entry, x.args[1], x.attr)
+
+        return scalar.transform(rule)(e)
 
     def leaf(self, node: Node, index: Index, ref: Ref) -> Expr:
         view, base = nodes.value(node), nodes.value(ref.base)
         if view.is_neg() or view.layout != torch.strided:
             raise Decline("the tensor is not plainly strided", node)
+        if self.speculative and not all(algebra.at_most(1, n) for n in self.sizes.shape(node)):
+            raise Decline("the tensor may be empty", node, "assert its length with `torch._check`")
         start = algebra.sub(
             algebra.mul(self.sizes.of(view.storage_offset()), view.element_size()),
             algebra.mul(self.sizes.of(base.storage_offset()), base.element_size()),
@@ -254,14 +289,21 @@ class Lifter:
         """A closed reduction as a load of the node that computes it."""
         node, part, _ = closed.attr
         if part:
-            raise Decline(f"`{nodes.name(node).strip('_')}` cannot be fused in this position", node)
+            raise Decline(
+                f"{nodes.label(node)} does not run along the keys whose values are summed",
+                node,
+                "take it along the key axis, over all keys at once",
+            )
         ref = self.memory.ref(node, self.memory.position[node] + 1)
         result = self.leaf(node, closed.args, ref)
         self.require_current(result)
         return result
 
     def close(self, e: Expr) -> Expr:
-        return scalar.transform(lambda x: self.materialise(x) if x.op == "closed" else None)(e)
+        def rule(x: Expr) -> Expr | None:
+            return self.materialise(x) if isinstance(x.attr, Reduction) else None
+
+        return scalar.transform(rule)(e)
 
 
 def refs(*expressions: Expr) -> list[Ref]:

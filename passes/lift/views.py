@@ -1,4 +1,4 @@
-"""Views, copies and concatenation: each is a change of index."""
+"""Views and copies: each is a change of index."""
 
 from __future__ import annotations
 
@@ -128,9 +128,10 @@ def _slice_start(call: Call) -> tuple[Expr, Expr]:
 @rule(*SLICES)
 def _slice(call: Call, index: Index) -> Expr:
     (start, step), dim = _slice_start(call), call.dim()
-    return call.read(
-        call.source, replaced(index, dim, algebra.add(start, algebra.mul(index[dim], step)))
-    )
+    position = algebra.add(start, algebra.mul(index[dim], step))
+    if call.lifter.speculative and not algebra.at_most(1, call.shape()[dim]):
+        position = algebra.maximum(clamped(position, call.shape(call.source)[dim]), 0)
+    return call.read(call.source, replaced(index, dim, position))
 
 
 def _unslice(call: Call, index: Index) -> tuple[Expr, Index]:
@@ -144,16 +145,7 @@ def _unslice(call: Call, index: Index) -> tuple[Expr, Index]:
         scalar.compare("lt", position, extent),
         scalar.compare("eq", between, ZERO),
     )
-    if not algebra.at_most(1, extent) and any(map(nodes.is_tensor, _stored(call))):
-        raise Decline("a slice that may be empty is assigned a tensor")
     return inside, replaced(index, dim, algebra.maximum(clamped(position, extent), 0))
-
-
-def _stored(call: Call) -> list[object]:
-    """What is written through this view, other than single numbers."""
-    writes = call.lifter.memory.writes(call.node)
-    sources = (x for write in writes for x in nodes.operands(write)[1:])
-    return [x for x in sources if nodes.value(x).ndim]
 
 
 def _selected(call: Call) -> Expr:
@@ -204,42 +196,3 @@ def _unfold(call: Call, index: Index) -> Expr:
     dim = call.dim("dimension")
     position = algebra.add(algebra.mul(index[dim], call.size(call.args["step"])), index[-1])
     return call.read(call.source, replaced(index[:-1], dim, position))
-
-
-@rule("cat", "stack")
-def _cat(call: Call, index: Index) -> Expr:
-    dim, stacked = call.dim(rank=len(index)), call.name == "stack"
-    arms, start = [], ZERO
-    for piece in call.args["tensors"]:
-        if ZERO in call.shape(piece):
-            continue
-        extent = ONE if stacked else call.shape(piece)[dim]
-        if not algebra.at_most(1, extent):
-            raise Decline(
-                "a piece of this `cat` may be empty", advice="gather all pages by one index"
-            )
-        position = algebra.sub(index[dim], start)
-        start = algebra.add(start, extent)
-        before = scalar.compare("lt", index[dim], start)
-        if scalar.all_of(before, scalar.compare("ge", position, ZERO)) is not FALSE:
-            inner = replaced(index, dim, *(() if stacked else (clamped(position, extent),)))
-            arms.append((before, scalar.cast(call.read(piece, inner), call.dtype)))
-    if not arms:
-        raise Decline("the tensor is empty")
-    result = arms[-1][1]
-    for before, arm in reversed(arms[:-1]):
-        result = scalar.where(before, arm, result)
-    return result
-
-
-@rule("constant_pad_nd")
-def _pad(call: Call, index: Index) -> Expr:
-    inner, inside, shape = list(index), TRUE, call.shape(call.source)
-    for back, before in enumerate(call.args["pad"][::2], start=1):
-        if not algebra.at_most(1, shape[-back]):
-            raise Decline("the padded tensor may be empty")
-        position = algebra.sub(index[-back], call.size(before))
-        limits = scalar.compare("ge", position, ZERO), scalar.compare("lt", position, shape[-back])
-        inside, inner[-back] = scalar.all_of(inside, *limits), clamped(position, shape[-back])
-    fill = scalar.cast(call.read(call.args["value"]), call.dtype)
-    return scalar.where(inside, call.read(call.source, inner), fill)

@@ -9,12 +9,12 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ONE, Expr, depends, find, var, walk
-from compile_paged.ir.spec import MIXED, Store
+from compile_paged.ir.spec import MIXED, Indexer, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
-from compile_paged.passes.recognise import digits, factors, survivors, tiles
+from compile_paged.passes.recognise import absorb, causes, digits, factors, survivors, tiles
 from compile_paged.passes.recognise.attention_steps import Draft, steps
 from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term, simplify
 from compile_paged.passes.survey import Role
@@ -24,7 +24,10 @@ def recognise(scene: Scene, root: Node, together: bool) -> list[Fusion]:
     """The op for a candidate, last. With `together` it also returns the statistics that other
     code needs; without, for when that code feeds the op itself, each has an op of its own."""
     chain = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user, together))
-    main = _matched(scene, chain)
+    try:
+        main = _matched(scene, chain)
+    except Mismatch as why:
+        raise why if causes.reads_pages(scene, root) else Unrelated(why.reason) from None
     products = [closed.attr.node for closed in main.products.closed]
     region, reductions = survivors.frontier(
         scene, [p for p in products if p is not root], [root], scene.survey.attention, "scores"
@@ -83,26 +86,39 @@ class _Match:
         )
         index = digits.refine(digits.fresh(scene.sizes.shape(self.top)), self._probe)
         result, closed, self.key, position = self._lift(self.top, index)
-        self.products = tiles.Products(scene, self.lifter, self.key)
+        self.products = absorb.Products(scene, self.lifter, self.key)
         self.softmax = Softmax(self.products)
         self.axes = digits.variables(*index)
         self.feature: Expr | None = None
         self.values: list[Expr] = []
         self.rounded = nodes.value(self.top).dtype in factors.HALVES
         self.joined: dict[Expr, Expr] = {}
-        body = self.products.extract(self.lifter.open(closed, position))
+        self.projection: absorb.Values | None = None
+        body = self.lifter.open(closed, position)
+        if scene.projects and self.root in scene.survey.projected and closed.attr.part != "product":
+            body, self.projection = absorb.values(self.products, body)
+        body = self.products.extract(body)
+        self.axes += [self.projection.axis] if self.projection else []
         tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
         body = body if self.products.dots else self._unit_head(body)
         keys = [d.k for d in self.products.dots]
         self.caches = tiles.require_cache(scene, self.lifter, self.key, "keys", *keys)
         if closed.attr.kind == "sum" and self.root in scene.survey.attention:
-            self.softmax.known[closed] = self._mix(self.softmax.term(body, closed), closed)
+            try:
+                term = self.softmax.term(body, closed)
+            except Mismatch as why:
+                raise causes.after_softmax(scene, self.lifter, why) from None
+            self.softmax.known[closed] = self._mix(term, closed)
         elif closed.attr.kind != "min":
             self.softmax.known[closed] = self.softmax.along(closed, position)
         else:
             raise Mismatch("the minimum of the scores is needed", self.root, "drop this use")
-        columns = [self.feature] if self.feature else []
+        columns: list[Expr] = [self.feature] if self.feature else []
         self.outputs = [self._output(self.top, index, result, *columns)]
+        self.after: tuple[Indexer, ...] = ()
+        if self.projection:
+            self.outputs[0], step = self.projection.apply(self.outputs[0], self.axes, self.spare)
+            self.after = (step,)
         self.replaces = [self.top]
         scene.sizes.fix_divisors(self.expressions(), self.caches)
 
@@ -149,7 +165,14 @@ class _Match:
         scored = [term.exponent.core, *spec.expressions(tuple(self.products.dots))]
         features = [v for v in self.axes if not any(v in e.free for e in scored)]
         cached = [f for f in term.factors if self.key in f.free]
-        features = [v for v in features if any(v in f.free for f in cached)]
+        self.spare = [v for v in features if not any(v in f.free for f in cached)]
+        features = [v for v in features if v not in self.spare]
+        if self.projection:  # the features that are left belong to the weight
+            self.spare = [v for v in self.spare if v in self.projection.weight.free]
+            self.axes = [v for v in self.axes if v not in self.spare]
+            if features != [self.projection.axis]:
+                reason = "the values are scaled after they are projected"
+                raise Decline(reason, self.root, "scale the weight instead")
         if not features and nodes.name(self.root) == "sum":
             raise Unrelated("no values are summed")
         self.scene.sizes.require_constant(*(v.extent for v in features))
@@ -200,7 +223,7 @@ class _Match:
 
         swapped, self.swapped = self.swapped, False
         mismatch = Decline(
-            f"`{nodes.name(node)}` also reads the scores, and is not a maximum or a sum of their "
+            f"{nodes.label(node)} also reads the scores, and is not a maximum or a sum of their "
             "exponentials along the keys",
             node,
             "drop this use of the scores, or compute it from a product of its own",
@@ -236,7 +259,7 @@ class _Match:
         main = self.softmax.main
         assert main is not None
         if any(depends(x, self.products.slots) for x in spec.expressions(tuple(self.outputs))):
-            raise Decline("one of the scores is used on its own", self.root)
+            raise Decline("one of the scores is used on its own", self.root, "drop that use")
         draft = Draft(
             axes=self.axes,
             key=self.key,
@@ -252,4 +275,5 @@ class _Match:
             outputs=self.outputs,
             root=self.root,
         )
-        return Fusion("attention", steps(draft), self.replaces, self.root, list(self.lifter.seen))
+        found = (*self.products.before, *steps(draft), *self.after)
+        return Fusion("attention", found, self.replaces, self.root, list(self.lifter.seen))

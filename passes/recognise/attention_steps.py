@@ -22,11 +22,12 @@ from compile_paged.ir.expr import (
     load,
     var,
 )
-from compile_paged.ir.scalar import F0, F1, floating
+from compile_paged.ir.scalar import F0, F1, NEG_INF, floating
 from compile_paged.ir.spec import PEAK, Array, Attention, Dot, Store
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.recognise import factors, masks, tiles
+from compile_paged.passes.recognise.softmax import UNGATED
 
 
 @dataclass
@@ -55,38 +56,55 @@ class Draft:
 
 def steps(draft: Draft) -> tuple[Attention, ...]:
     dead = masks.dead(draft.scaled(draft.core), draft.key, draft.slots)
-    _check_gates(draft, dead)
+    gated = draft.outputs
+    draft.outputs = _given(gated, {UNGATED: FALSE})
     live = scalar.all_of(scalar.negate(dead.condition), _normalising_gate(draft))
     facts = scalar.conjuncts(live)
     core = factors.without_roundings(masks.assume(draft.core, facts), draft.slots)
     if draft.peak_type in factors.HALVES:  # a maximum that is stored must be one of the scores
         core = scalar.cast(core, draft.peak_type)
-    if not dead.finite:
+    # Zeroing masked probabilities hides an empty row's NaN only if it zeroes all masked keys.
+    leaks = -torch.inf in dead.fills and any(
+        masks.assume(dead.condition, scalar.conjuncts(gate)) is not FALSE for gate in draft.gates
+    )
+    if not dead.finite and not leaks:
         return (_step(draft, core, live, draft.outputs),)
-    # Under a finite fill, a row with no score well above it gives whatever eager's roundings make
-    # of the whole row. Such rows are rare, and are done again at full width.
+    if leaks and (dead.finite or len(set(draft.gates)) > 1):
+        raise Decline(
+            "the probabilities are zeroed under another mask than the scores",
+            draft.root,
+            "use one mask for both, or mask the scores alone",
+        )
     extents = tuple(v.extent for v in draft.axes)
     array = Array(FLOAT, (algebra.mul(*extents),), (ONE,))
-    peaks, row = (
-        buffer(Scratch("peaks", draft.root, array), FLOAT),
-        algebra.flatten(draft.axes, extents),
-    )
-    doubtful = scalar.compare("le", load(peaks, row, FLOAT), const(masks.MARGIN))
-    return (
-        _step(draft, core, live, [*draft.outputs, Store(peaks, FLOAT, row, PEAK)]),
-        _step(draft, draft.core, TRUE, draft.outputs, doubtful),
-    )
+    peaks = buffer(Scratch("peaks", draft.root, array), FLOAT)
+    row = algebra.flatten(draft.axes, extents)
+    first = _step(draft, core, live, [*draft.outputs, Store(peaks, FLOAT, row, PEAK)])
+    peak = load(peaks, row, FLOAT)
+    if leaks:
+        return first, _empty_rows(draft, gated, scalar.compare("eq", peak, NEG_INF))
+    # Under a finite fill, a row with no score well above it gives whatever eager's roundings make
+    # of the whole row. Such rows are rare, and are done again at full width.
+    doubtful = scalar.compare("le", peak, const(masks.MARGIN))
+    return first, _step(draft, draft.core, TRUE, draft.outputs, doubtful)
 
 
-def _check_gates(draft: Draft, dead: masks.Dead) -> None:
-    """Zeroing masked probabilities hides an empty row's NaN only if it zeroes all masked keys."""
-    for gate in draft.gates if -torch.inf in dead.fills else ():
-        if masks.assume(dead.condition, scalar.conjuncts(gate)) is not FALSE:
-            raise Decline(
-                "the probabilities are zeroed under another mask than the scores",
-                draft.root,
-                "use one mask for both, or mask the scores alone",
-            )
+def _given(outputs: list[Store], values: dict[Expr, Expr]) -> list[Store]:
+    return [dataclasses.replace(s, value=scalar.substitute(s.value, values)) for s in outputs]
+
+
+def _empty_rows(draft: Draft, outputs: list[Store], empty: Expr) -> Attention:
+    """A row with no live key is NaN, unless all its probabilities are zeroed: count the others."""
+    values = dict.fromkeys([spec.MIXED, *map(spec.sum_slot, range(len(draft.sums)))], F0)
+    values |= {PEAK: NEG_INF, UNGATED: scalar.compare("ne", spec.sum_slot(1), F0)}
+    never = scalar.compare("lt", spec.sum_slot(0), F0)  # a store with a column must read MIXED
+    outputs = [
+        dataclasses.replace(s, value=scalar.where(never, spec.MIXED, s.value)) if s.columns else s
+        for s in _given(outputs, values)
+    ]
+    counting = dataclasses.replace(draft, sums=[F1, scalar.where(draft.gates[0], F1, F0)])
+    finite = scalar.where(scalar.compare("eq", spec.dot_slot(0), spec.dot_slot(0)), F0, F1)
+    return _step(counting, finite, TRUE, outputs, empty)
 
 
 def _normalising_gate(draft: Draft) -> Expr:

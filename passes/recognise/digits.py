@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from compile_paged.ir import algebra, scalar
@@ -64,7 +65,7 @@ def pieces(axis: Expr, cuts: Sequence[int]) -> list[tuple[Expr, Expr]]:
     edges = [0, *cuts, axis.extent.attr]
     stretches = [
         (var(f"{axis.attr}p{i}", const(stop - start)), start)
-        for i, (start, stop) in enumerate(zip(edges, edges[1:], strict=False))
+        for i, (start, stop) in enumerate(itertools.pairwise(edges))
     ]
     return [(v, algebra.add(v, start)) for v, start in stretches]
 

@@ -22,7 +22,8 @@ _PACKING = ("clone", "_to_copy", "cat", "stack", "copy")
 
 def _packed(scene: Scene, root: Node) -> tuple[dict[Node, None], list[Node]]:
     """The nodes that only move the product around, and the tensors among them that others read."""
-    region, pending, needed = {root: None}, [root], {}
+    needed: dict[Node, None] = {}
+    region, pending = {root: None}, [root]
     while pending:
         node = pending.pop()
         for user in survivors.followers(scene, node):

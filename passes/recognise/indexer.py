@@ -44,7 +44,8 @@ def recognise(scene: Scene, root: Node) -> Fusion:
 
 
 def _downstream(scene: Scene, root: Node) -> list[Node]:
-    found, pending = {}, [root]
+    found: dict[Node, None] = {}
+    pending = [root]
     while pending and len(found) < 200:
         for user in survivors.followers(scene, pending.pop()):
             if user not in found and nodes.name(user) not in nodes.PRODUCTS:
@@ -98,8 +99,8 @@ def _match(
     tiles.require_visible(scene, lifter, key, Role.SCORES, "per-head scores", term)
     keys = [d.k for d in products.dots]
     caches = tiles.require_cache(scene, lifter, key, "keys", *keys)
-    if any(head in k.free for k in keys) or (gathered and not find("index", *keys)):
-        raise Unrelated("the heads do not share one gathered key")
+    if any(head in k.free for k in keys):
+        raise Unrelated("the heads do not share one key")
     scene.sizes.require_constant(head.extent)
     sources = [c.attr.node for c in products.closed]
     _, others = survivors.frontier(scene, sources, [root], [], "per-head scores")
@@ -110,6 +111,8 @@ def _match(
 
     logit = lifter.close(scalar.substitute(logit, {closed: HEAD_SUM}))
     live, fill = _mask(logit, key)
+    if gathered and live is TRUE and not find("index", *keys):
+        raise Unrelated("the keys are neither gathered nor masked, and none is selected")
     lo, hi, residue = masks.bounds(live, key)
     step = Indexer(
         batch=(),

@@ -29,7 +29,7 @@ class Dead:
 
 
 def assume(e: Expr, facts: Iterable[Expr]) -> Expr:
-    known = {}
+    known: dict[Expr, Expr] = {}
     for fact in facts:
         known |= {fact: TRUE, scalar.negate(fact): FALSE}
     return scalar.substitute(e, known)

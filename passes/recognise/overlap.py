@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -37,17 +35,7 @@ def writes(scene: Scene, nest: Nest) -> list[Access]:
 
 def reads(scene: Scene, nest: Nest) -> list[Access]:
     loads = find("load", *spec.expressions(nest))
-    return [a for x in loads for a in _accesses(scene, *x.args, x.dtype.itemsize)]
-
-
-def _strides(address: Expr) -> dict[Expr, Expr]:
-    """Each varying term of an address, with its static coefficient."""
-    found: dict[Expr, Expr] = {}
-    for monomial, c in algebra.terms(address).items():
-        varying = algebra.mul(*(a for a in monomial if not a.static))
-        stride = algebra.mul(c, *(a for a in monomial if a.static))
-        found[varying] = algebra.add(found.get(varying, ZERO), stride)
-    return found
+    return [a for x in loads for a in _accesses(scene, x.args[0], x.args[1], x.dtype.itemsize)]
 
 
 def disjoint(a: Access, b: Access) -> bool:
@@ -56,7 +44,9 @@ def disjoint(a: Access, b: Access) -> bool:
         return True
     primed = {v: var(f"{v.attr}'", v.extent) for v in digits.variables(b.address)}
     x, y = a.address, scalar.substitute(b.address, primed)
-    periods = [s for term, s in _strides(x).items() if not term.static and algebra.at_most(2, s)]
+    periods = [
+        s for term, s in algebra.strides(x).items() if not term.static and algebra.at_most(2, s)
+    ]
     for period in (None, *periods):
         p, q = (algebra.mod(z, period) if period else z for z in (x, y))
         ends = algebra.add(p, a.width), algebra.add(q, b.width)
@@ -75,15 +65,6 @@ def conflict(scene: Scene, a: Nest, b: Nest) -> bool:
     )
 
 
-def _common_stride(addresses: Sequence[Expr]) -> Expr:
-    monomials = [(m, c) for address in addresses for m, c in algebra.terms(address).items()]
-    shared = None
-    for m, _ in monomials:
-        atoms = Counter(a for a in m if a.static)
-        shared = atoms if shared is None else shared & atoms
-    return algebra.mul(math.gcd(*(c for _, c in monomials)), *(shared or Counter()).elements())
-
-
 def private_columns(accesses: Sequence[Access], columns: Sequence[Expr]) -> bool:
     """Whether accesses that differ in a column never meet, whatever their rows.
 
@@ -95,7 +76,7 @@ def private_columns(accesses: Sequence[Access], columns: Sequence[Expr]) -> bool
         return False
     if not across.free <= set(columns) or find("load", across):
         return False
-    strides = _strides(across)
+    strides = algebra.strides(across)
     for period in (None, *strides.values()):
         inner = across if period is None else algebra.split(across, period)[1]
         layers = [(ZERO, r) if period is None else algebra.divide(r, period) for _, r in parts]
@@ -105,8 +86,8 @@ def private_columns(accesses: Sequence[Access], columns: Sequence[Expr]) -> bool
         if all(r is rows[0] and r.static for r in rows):
             return True
         fits = period is None or all(algebra.within(algebra.add(r, inner), period) for r in rows)
-        offset = _strides(rows[0]).get(scalar.ONE, ZERO)
-        step = _common_stride([algebra.sub(r, offset) for r in rows])
+        offset = algebra.strides(rows[0]).get(scalar.ONE, ZERO)
+        step = algebra.common_stride([algebra.sub(r, offset) for r in rows])
         if fits and algebra.within(inner, step):
             return True
     return False

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import FLOAT, Expr, const, depends, find, walk
+from compile_paged.ir.expr import BOOL, FLOAT, Expr, const, depends, find, slot, walk
 from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
@@ -21,6 +21,7 @@ from compile_paged.passes.recognise import factors
 from compile_paged.passes.recognise.tiles import Products
 
 MASS = spec.sum_slot(0)
+UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
 MAX_SINKS = 8
 
 
@@ -130,18 +131,18 @@ class Softmax:
         gates = [g for g in term.gates if self.key in g.free]
         varying += [where(g, F1, F0) for g in gates]
         if find("closed", *varying):
-            raise Mismatch("a weight depends on both the key and a statistic", closed.attr.node)
+            reason = "a weight depends on both the key and a statistic"
+            raise Mismatch(reason, closed.attr.node, "apply the statistic after the sum")
         scales = [self.express(f) for f in term.factors if self.key not in f.free]
         result = factors.product([accumulator(varying), shift, *scales])
         kept = [self.express(g) for g in term.gates if self.key not in g.free]
         if gates:
-            self.gates += gates
-            kept.append(compare("ne", MASS, F0))
+            self.gates.append(scalar.all_of(*gates))
+            kept.append(scalar.any_of(compare("ne", MASS, F0), UNGATED))
         if term.hides_nan:
             if spec.sum_slot(0) not in result.free:
-                raise Decline(
-                    "NaN is replaced in weights that are not normalised", closed.attr.node
-                )
+                reason = "NaN is replaced in weights that are not normalised"
+                raise Decline(reason, closed.attr.node, "replace it after the division")
             probability = factors.product([shift, *scales])
             kept.append(compare("eq", probability, probability))
         return where(scalar.all_of(*kept), result, F0)
@@ -214,7 +215,7 @@ def _under_nan_test(e: Expr) -> Expr | None:
 
 def simplify(result: Expr) -> Expr:
     """Cancel what the shift leaves behind, so that a plain softmax comes out as MIXED / MASS."""
-    sums = [x for x in result.free if x.op == "slot" and x is not PEAK]
+    sums = [x for x in result.free if x.op == "slot" and x not in (PEAK, UNGATED)]
     if not sums:  # a bare maximum: the kernel's ignores NaN, and eager's does not
         poisoned = scalar.all_of(compare("ne", MASS, MASS), compare("ne", PEAK, const(math.inf)))
         return scalar.substitute(result, {PEAK: where(poisoned, const(math.nan), PEAK)})

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, find, load, var, walk
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, find, make, var, walk
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -17,9 +17,9 @@ from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift import gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.memory import Ref
+from compile_paged.passes.nodes import INDEXED
 from compile_paged.passes.recognise import digits, overlap
 
-INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
 MAX_REDUCTION = 1024
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
@@ -190,7 +190,7 @@ def _unfiltered(axes: list[Expr], store: Store) -> tuple[list[Expr], Store, Expr
 
 
 def _nest(scene: Scene, axes: list[Expr], store: Store) -> Nest:
-    """Rows are the axes that choose a slot or a scale; columns run over a whole axis of the target."""
+    """Rows are the axes that choose a slot or a scale; columns span an axis of the target."""
     axes, store, valid = _unfiltered(axes, store)
     chosen = [e for e in walk(store.address, store.value) if e.op in ("index", "reduce")]
     per_row = valid.free.union(*(e.free for e in chosen))
@@ -227,7 +227,7 @@ def _as_bits(nest: Nest) -> Nest:
     if store.value.op != "load" or store.value.dtype != store.dtype or not store.value.is_float:
         return nest
     bits = _BITS[store.dtype.itemsize]
-    store = dataclasses.replace(store, dtype=bits, value=load(*store.value.args, bits))
+    store = dataclasses.replace(store, dtype=bits, value=make("load", bits, store.value.args))
     return dataclasses.replace(nest, stores=(store,))
 
 

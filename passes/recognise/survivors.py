@@ -9,6 +9,7 @@ from torch.fx import Node
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene
+from compile_paged.passes.memory import parent
 
 
 def followers(scene: Scene, node: Node) -> list[Node]:
@@ -29,7 +30,8 @@ def frontier(
     what: str,
 ) -> tuple[list[Node], list[Node]]:
     """(the region from the products to the roots, the other reductions in which it ends)."""
-    region, reductions = dict.fromkeys(products), {}
+    region = dict.fromkeys(products)
+    reductions: dict[Node, None] = {}
     pending = list(region)
     while pending:
         node = pending.pop()
@@ -39,16 +41,28 @@ def frontier(
             if user in ends or nodes.name(user) in nodes.REDUCTIONS:
                 reductions[user] = None
             elif scene.memory.has_effect(user) or nodes.name(user) in nodes.PRODUCTS:
-                use = "returned" if user.op == "output" else f"read by `{nodes.name(user)}`"
+                reader = _summary(node, region) if user.op == "output" else user
+                use = f"read by {nodes.label(reader)}" if reader else "returned"
                 raise Decline(
                     f"the {what} are also {use}, so they must be built in full",
-                    node if user.op == "output" else user,
+                    reader or node,
                     f"drop that use of the {what}, or keep only a maximum or a sum along the keys",
                 )
             else:
                 region[user] = None
                 pending.append(user)
     return list(region), list(reductions)
+
+
+def _summary(node: Node, region: Collection[Node]) -> Node | None:
+    """The first step towards `node` that made the scores smaller, as `std` does."""
+    found = None
+    while inputs := [x for x in nodes.operands(node) if x in region]:
+        computes = nodes.is_tensor(node) and not (parent(node) or nodes.is_pointwise(node))
+        if computes and str(nodes.value(node).shape) != str(nodes.value(inputs[0]).shape):
+            found = node
+        node = inputs[0]
+    return found
 
 
 def outlives(scene: Scene, start: Node, absorbed: Collection[Node]) -> bool:

@@ -16,8 +16,9 @@ from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Scene
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
-from compile_paged.passes.memory import Ref, parent
-from compile_paged.passes.recognise import digits, factors
+from compile_paged.passes.lift.views import PERMUTES, RESHAPES
+from compile_paged.passes.memory import parent
+from compile_paged.passes.recognise import causes, digits, factors
 from compile_paged.passes.survey import Role
 
 T = TypeVar("T", bound=spec.Tiled)
@@ -33,7 +34,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
     def inline(node: Node, index: Index) -> bool:
         if node in always:
             return True
-        if node in scene.replaced or not nodes.is_tensor(node):
+        if node in scene.replaced or not nodes.is_tensor(node) or scene.memory.may_be_cache(node):
             return False
         if not nodes.value(node).is_floating_point():
             return True
@@ -71,9 +72,8 @@ def follow(scene: Scene, start: Node, accept: Callable[[Node, Node], bool]) -> l
 def rearranges(node: Node, user: Node) -> bool:
     """Whether `user` holds the same numbers as `node`, perhaps in another order or float type."""
     name = nodes.name(user)
-    if name not in ("view", "_unsafe_view", "permute", "transpose", "t", "squeeze", "unsqueeze"):
-        if name not in ("clone", "_to_copy", "alias", "expand"):
-            return False
+    if name not in (*RESHAPES, *PERMUTES, "clone", "_to_copy", "expand"):
+        return False
     before, after = nodes.value(node), nodes.value(user)
     if name == "expand":
         return [str(n) for n in before.shape] == [str(n) for n in after.shape]
@@ -123,11 +123,15 @@ class Products:
             return self.closed[e]
         if is_product(e, self.key):
             axis = var(f"d{len(self.dots)}", self.lifter.extent(e))
-            term = self.lifter.close(self.lifter.open(e, axis))
-            if any(self._is_query(f, axis) for f in self._factors(term, axis)):
+            opened = self.lifter.open(e, axis)
+            term = self.lifter.close(opened)
+            if any(self._is_query(f, axis) for f in self.factors(term, axis)):
                 self.lifter.sizes.require_constant(axis.extent)
+                if axis.extent.attr > MAX_DEPTH:
+                    reason = f"a head may have up to {MAX_DEPTH} elements"
+                    raise Decline(reason, e.attr.node, "split the heads")
                 parts = digits.pieces(axis, digits.seams([term], axis))
-                sums = [self.add(v, scalar.substitute(term, {axis: at})) for v, at in parts]
+                sums = [self.piece(v, scalar.substitute(opened, {axis: at})) for v, at in parts]
                 self.closed[e] = functools.reduce(functools.partial(scalar.floating, "add"), sums)
                 return self.closed[e]
         return self.lifter.materialise(e)
@@ -135,7 +139,7 @@ class Products:
     def _is_query(self, factor: Expr, axis: Expr) -> bool:
         return self.key not in factor.free and (axis in factor.free or axis.extent is ONE)
 
-    def _factors(self, term: Expr, axis: Expr) -> list[Expr]:
+    def factors(self, term: Expr, axis: Expr) -> list[Expr]:
         """Enter a rounding only where it holds both the query and the key."""
 
         def mixes(e: Expr) -> bool:
@@ -145,14 +149,17 @@ class Products:
 
         return factors.flatten(term, mixes)
 
+    def piece(self, axis: Expr, term: Expr) -> Expr:
+        return self.add(axis, self.lifter.close(term))
+
     def add(self, axis: Expr, term: Expr) -> Expr:
         """The sum of `term` over `axis`, in terms of a new slot."""
-        if len(self.dots) == MAX_DOTS or axis.extent.attr > MAX_DEPTH:
+        if len(self.dots) == MAX_DOTS:
             raise Decline(
-                f"a score may have {MAX_DOTS} products, of up to {MAX_DEPTH} elements each",
+                f"a score may have up to {MAX_DOTS} products",
                 advice="gather all pages by one index, then take one product",
             )
-        parts = self._factors(term, axis)
+        parts = self.factors(term, axis)
         inner, scales = (parts, []) if axis.extent is ONE else factors.hoist(parts, [axis])
         q = factors.product(f for f in inner if self.key not in f.free)
         k = factors.product(f for f in inner if self.key in f.free)
@@ -163,19 +170,11 @@ class Products:
 def caches(scene: Scene, key: Expr, *operands: Expr) -> list[Node]:
     """The inputs that these keys or values are read from."""
     bases = (r.base for x in _data_loads(key, operands) for r in refs(x.args[0]))
-    return [b for b in dict.fromkeys(bases) if scene.memory.may_be_cache(b)]
+    return [b for b in dict.fromkeys(bases) if scene.memory.may_be_cache(b) or b in scene.expanded]
 
 
 def _data_loads(key: Expr, operands: Sequence[Expr]) -> list[Expr]:
     return [x for x in find("load", *operands) if key in x.free and x.dtype.itemsize <= 4]
-
-
-def blame(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
-    """The reason why a context-sized tensor had to be taken as it is."""
-    node = ref.write or ref.base
-    why = lifter.opaque.get(ref) or Decline(f"`{nodes.name(node)}` computes them", node)
-    advice = why.advice or f"keep the {what} pointwise, or move this step out of the attention"
-    return Decline(f"cannot see through the {what}: {why.reason}", why.node, advice)
 
 
 def require_cache(
@@ -184,8 +183,8 @@ def require_cache(
     if found := caches(scene, key, *operands):
         return found
     for ref in refs(*_data_loads(key, operands)):
-        if scene.survey[ref.base] & Role.CACHED and not _returned(scene, ref.base):
-            raise blame(scene, lifter, ref, what)
+        if scene.survey[ref.base] & (Role.CACHED | Role.PAGED) and not _returned(scene, ref.base):
+            raise causes.hidden(scene, lifter, ref, what)
     raise Unrelated(f"the {what} are not read from a cache")
 
 
@@ -195,8 +194,8 @@ def require_visible(
     """Decline if `e` loads a tensor of that role which some operation hid from us."""
     for ref in refs(*(x.args[0] for x in _data_loads(key, [e]))):
         found = scene.survey[ref.write or ref.base]
-        if found & role and not found & Role.STATISTIC:
-            raise blame(scene, lifter, ref, what)
+        if found & role and not found & Role.STATISTIC and ref.base not in scene.expanded:
+            raise causes.hidden(scene, lifter, ref, what)
 
 
 def _runs(token: Expr, operands: Sequence[Expr], key: Expr) -> Runs | None:

@@ -76,12 +76,12 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
             merged = _combined([group, fusion])
             if schedule.merge(merged, [group, fusion]):
                 latest[key] = merged
-    for group in schedule.order():
-        if isinstance(group, Fusion) and not group.steps:
-            member = var("member", const(len(group.parts)))
-            for steps in zip(*(part.steps for part in group.parts), strict=True):
-                step = _roll(steps, member, group.bindings)
-                group.steps += (dataclasses.replace(step, batch=(member, *step.batch)),)
+    for batch in schedule.order():
+        if isinstance(batch, Fusion) and not batch.steps:
+            member = var("member", const(len(batch.parts)))
+            for steps in zip(*(part.steps for part in batch.parts), strict=True):
+                step = _roll(steps, member, batch.bindings)
+                batch.steps += (dataclasses.replace(step, batch=(member, *step.batch)),)
 
 
 class _Launch:

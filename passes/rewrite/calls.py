@@ -106,10 +106,8 @@ def _finish(scene: Scene, call: OpCall) -> None:
     call.program = Program(
         spec.map_expressions(call.steps, scalar.transform(slots.get)),
         tuple(map(in_arguments, used)),
-        *(
-            spec.map_expressions(tuple(map(array, x)), in_arguments)
-            for x in (call.results, call.scratch)
-        ),
+        spec.map_expressions(tuple(map(array, call.results)), in_arguments),
+        spec.map_expressions(tuple(map(array, call.scratch)), in_arguments),
     )
 
 

@@ -1,0 +1,101 @@
+"""Name the operation that stopped a match, and tell near misses from ordinary code."""
+
+from __future__ import annotations
+
+from torch.fx import Node
+
+from compile_paged.ir.expr import Expr, find, var
+from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
+from compile_paged.passes.fusion import Scene
+from compile_paged.passes.lift.lifter import Lifter
+from compile_paged.passes.memory import Ref
+from compile_paged.passes.recognise import digits
+from compile_paged.passes.survey import Role
+
+NO_DROPOUT = "call `model.eval()`, or pass `training=False` or `dropout_p=0`"
+_SCALES_AND_MASKS = {"_to_copy", "clone", "mul", "div", "where", "masked_fill", "nan_to_num", "cat"}
+_SOFTMAX = {"_softmax", "_safe_softmax", "exp", "exp2"}
+
+
+def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
+    """The reason why a context-sized tensor had to be taken as it is."""
+    node = ref.write or ref.base
+    if ref not in lifter.opaque and nodes.name(node) in nodes.PRODUCTS:
+        return _second_product(scene, lifter, node, what)
+    why = lifter.opaque.get(ref) or Decline(f"{nodes.label(node)} computes them", node)
+    if why.node and ("dropout" in why.reason or nodes.name(why.node) == "bernoulli"):
+        return Decline("`dropout` is applied to the probabilities", why.node, NO_DROPOUT)
+    advice = f"keep the {what} pointwise, or move this step out of the attention"
+    if what in ("keys", "values"):
+        advice = f"apply it before the {what} are written to the cache"
+    return Decline(f"cannot see through the {what}: {why.reason}", why.node, why.advice or advice)
+
+
+def _second_product(scene: Scene, lifter: Lifter, first: Node, what: str) -> Decline:
+    weights = (nodes.value(scene.memory.base[x]).ndim < 3 for x in nodes.operands(first))
+    later = [n for n in lifter.seen if nodes.name(n) in nodes.PRODUCTS and n is not first]
+    later.sort(key=scene.memory.when)
+    if any(weights) or what == "values" or len(later) < 2:
+        other = "result" if what == "values" else "queries"
+        return Decline(
+            f"the {what} are projected after they are gathered",
+            first,
+            f"apply the weight to the {other} instead, or project before the cache write",
+        )
+    return Decline("a second product mixes the scores", later[0], "keep the scores pointwise")
+
+
+def after_softmax(scene: Scene, lifter: Lifter, why: Decline) -> Decline:
+    """The step between the softmax and the values that is neither a scale nor a mask."""
+    for node in sorted(lifter.seen, key=scene.memory.when):
+        role = scene.survey[node]
+        is_weight = role & Role.PROBABILITIES and not role & Role.STATISTIC
+        if is_weight and nodes.name(node) not in _SCALES_AND_MASKS | _SOFTMAX:
+            return type(why)(
+                f"{nodes.label(node)} changes the probabilities",
+                node,
+                "apply nothing but casts, scales and masks between the softmax and the values",
+            )
+    return why
+
+
+def reads_pages(scene: Scene, root: Node) -> bool:
+    """Whether the scores that `root` weighs by come from pages or from a cache with heads."""
+    pending, seen = nodes.operands(root), set()
+    while pending:
+        node = pending.pop()
+        if node in seen or not scene.survey[node] & Role.SOFT:
+            continue
+        seen.add(node)
+        inputs = nodes.operands(scene.memory.ref(node, scene.memory.position[root]).write or node)
+        if nodes.name(node) in (*nodes.PRODUCTS, "sum") and any(
+            scene.survey[x] & Role.CACHED for x in inputs
+        ):
+            return True
+        pending += inputs + nodes.operands(node)
+    return nodes.name(root) == "sdpa"
+
+
+def no_softmax(scene: Scene, root: Node) -> Decline | None:
+    """A sum over gathered rows, weighed by their own scores, is attention without a softmax."""
+    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[root], lambda node, at: True)
+
+    def summed() -> tuple[Expr, Expr]:
+        closed = find("closed", lifter.at(root, digits.fresh(scene.sizes.shape(root))))[-1]
+        key = var("n", lifter.extent(closed))
+        return key, lifter.open(closed, key)
+
+    try:
+        key, term = scene.sizes.attempt(summed)
+    except Decline:
+        return None
+    if not all(any(key in e.free for e in find(op, term)) for op in ("index", "closed")):
+        return None
+    steps = (n for n in lifter.seen if scene.survey[n] & Role.SCORES and nodes.is_pointwise(n))
+    curves = [n for n in steps if nodes.name(n) not in _SCALES_AND_MASKS | {"add", "sub"}]
+    return Decline(
+        "no softmax lies between the two products",
+        curves[-1] if curves else root,
+        "take a softmax along the keys",
+    )
