@@ -11,7 +11,7 @@ from torch.fx import Node
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
 GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
 INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
-REDUCTIONS = {"sum", "amax", "amin", "max", "min", "logsumexp"}
+REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "logsumexp"}
 SIZE_QUERIES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")}
 _SHAPE_ONLY |= {f"new_{fill}" for fill in ("empty", "zeros", "ones", "full")} | SIZE_QUERIES
@@ -73,6 +73,11 @@ def reads_data(node: Node) -> bool:
 
 def readers(node: Node) -> list[Node]:
     return list(filter(reads_data, node.users))
+
+
+def is_view(node: Node) -> bool:
+    """By the schema alone, so also for an op with several results."""
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 
 
 def is_pointwise(node: Node) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +20,8 @@ aten = torch.ops.aten
 def normalise(graph: Graph) -> None:
     """Runs under the fake mode of the trace."""
     for node in list(graph.nodes):
+        if node._erased:
+            continue
         if nodes.schema(node) and nodes.is_tensor(node.kwargs.get("out")):
             _without_out(node)
         elif nodes.name(node) == "_softmax":
@@ -80,44 +84,74 @@ def _without_out(node: Node) -> None:
 
 
 def _softmax_by_parts(node: Node) -> None:
-    """softmax(cat(a, b)) is cat(exp(a - m), exp(b - m)) / l, so each part has its own statistics.
+    """The parts of softmax(cat(a, b)) are exp(a - m) / l and exp(b - m) / l.
 
-    That matters when each part goes on to a product of its own.
+    Where they are cut apart again, each can then go on to a product of its own.
     """
     source: Any = node.args[0]
+    whole = node
     while nodes.name(source) == "_to_copy":
         source = source.args[0]
-    example, user = nodes.value(node), node
-    while len(user.users) == 1 and nodes.name(next(iter(user.users))) in ("_to_copy", "clone"):
-        user = next(iter(user.users))
-    cuts = [u for u in user.users if nodes.name(u) in ("slice", "split", "split_with_sizes")]
-    if nodes.name(source) != "cat" or not cuts or (len(cuts) == 1 and nodes.is_tensor(cuts[0])):
+    while len(whole.users) == 1 and nodes.name(next(iter(whole.users))) in ("_to_copy", "clone"):
+        whole = next(iter(whole.users))
+    example = nodes.value(whole)
+    if nodes.name(source) != "cat" or nodes.value(node).dtype == torch.float64:
         return
-    dim = int(node.args[1]) % example.ndim  # type: ignore[arg-type]
-    given = nodes.arguments(source)
-    sizes = [nodes.value(x).shape for x in given["tensors"]]
-    if given["dim"] % example.ndim != dim or example.dtype == torch.float64:
+    given, dim = nodes.arguments(source), nodes.arguments(node)["dim"] % example.ndim
+    shapes = [nodes.value(x).shape for x in given["tensors"]]
+    if given["dim"] % example.ndim != dim or any(len(s) != example.ndim for s in shapes):
         return
-    if not all(len(s) == example.ndim and statically_known_true(s[dim] > 0) for s in sizes):
-        return
+    cuts = _cuts(whole, dim, shapes)
     step = source
-    while step is not node:
-        if nodes.written(step := step.next):
-            return
-    add = _adder(node)
+    while cuts and step is not whole and not nodes.written(step):
+        step = step.next
+    if len(set(cuts.values())) < 2 or step is not whole:
+        return
+    add = _adder(whole)
 
     def fold(op: Any, parts: list[Node]) -> Node:
-        return parts[0] if len(parts) == 1 else add(op, parts[0], fold(op, parts[1:]))
+        return functools.reduce(functools.partial(add, op), parts)
 
     parts = [add(aten._to_copy.default, x, dtype=torch.float32) for x in given["tensors"]]
     peak = fold(aten.maximum.default, [add(aten.amax.default, x, [dim], True) for x in parts])
     parts = [add(aten.exp.default, add(aten.sub.Tensor, x, peak)) for x in parts]
     mass = fold(aten.add.Tensor, [add(aten.sum.dim_IntList, x, [dim], True) for x in parts])
-    whole = add(aten.cat.default, [add(aten.div.Tensor, x, mass) for x in parts], dim)
     layout = {"dtype": example.dtype, "memory_format": torch.contiguous_format}
-    result = add(aten._to_copy.default, whole, **layout)
-    result.meta["val"] = example  # the views of it share this storage
-    _replace(node, result)
+    parts = [add(aten._to_copy.default, add(aten.div.Tensor, x, mass), **layout) for x in parts]
+    for cut, i in cuts.items():
+        views = _views(cut)[1:]
+        cut.replace_all_uses_with(parts[i])
+        for view in views:
+            _evaluate(view)
+    for dead in [*reversed(_views(whole)), node, source]:
+        if not dead.users and not dead._erased:
+            dead.graph.erase_node(dead)
+
+
+def _views(node: Node) -> list[Node]:
+    """`node` and all that views it, each after its source."""
+    own = (u for u in node.users if nodes.is_view(u) or not nodes.is_tensor(node))
+    return [node, *(view for user in own for view in _views(user))]
+
+
+def _cuts(whole: Node, dim: int, shapes: list[torch.Size]) -> dict[Node, int]:
+    """Which part each view is, if `whole` is only ever read part by part."""
+    example, views = nodes.value(whole), _views(whole)
+    starts = [0, *itertools.accumulate(s[dim] * example.stride(dim) for s in shapes)]
+    places = [str((s, example.stride(), at)) for s, at in zip(shapes, starts, strict=False)]
+    found: dict[Node, int] = {}
+    inside: set[Node] = set()
+    for view in views:
+        x = nodes.value(view)
+        place = str((x.shape, x.stride(), x.storage_offset())) if nodes.is_tensor(view) else ""
+        if view not in inside and place in places:
+            found[view] = places.index(place)
+            inside.update(_views(view))
+        readers = [u for u in nodes.readers(view) if u not in views]
+        escapes = any(u.op == "output" or nodes.written(u) for u in readers)
+        if escapes or nodes.name(view) == "as_strided" or (readers and view not in inside):
+            return {}
+    return found if all(statically_known_true(s[dim] > 0) for s in shapes) else {}
 
 
 def _in_place(copy: Node, known: Memory) -> bool:

@@ -39,6 +39,8 @@ class Sizes:
         self._env: Any = None
         self._same: dict[sympy.Symbol, sympy.Symbol] = {}
         self._varying: set[sympy.Symbol] = set()  # likely batch sizes, widths and pools
+        # Equal sizes share a symbol. With a head count's, a new batch size recompiles anyway.
+        self._shared: set[sympy.Symbol] = set()
         self._known: dict[sympy.Expr, Expr] = {}
         for node in graph.nodes:
             self._note(node)
@@ -58,9 +60,13 @@ class Sizes:
                     self._same[second] = first
         elif node.op == "placeholder" and nodes.is_tensor(node):
             is_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
-            for extent in example.shape[: 1 if is_data else None]:
-                if isinstance(extent, torch.SymInt):
-                    self._varying |= extent.node.expr.free_symbols
+            symbols = [
+                n.node.expr.free_symbols if isinstance(n, torch.SymInt) else set()
+                for n in example.shape
+            ]
+            self._varying.update(*symbols[: 1 if is_data else None])
+            if is_data and example.ndim > 2:
+                self._shared |= symbols[0] & set().union(*symbols[1:])
 
     def _representative(self, symbol: sympy.Symbol) -> sympy.Symbol:
         while symbol in self._same:
@@ -136,6 +142,10 @@ class Sizes:
         if any(e.op != "const" for e in extents):
             raise Decline("a head size depends on the contents of a tensor")
 
+    def prefer_constant(self, *extents: Expr) -> None:
+        """Fix these, except for what looks like a batch size, a table width or a pool."""
+        self._fix(self._backed(extents) - (self._varying - self._shared))
+
     def fix_divisors(self, expressions: Iterable[Expr], caches: Iterable[Node] = ()) -> None:
         """Fix the page sizes and head counts that still divide an index.
 
@@ -146,7 +156,7 @@ class Sizes:
         symbols = self._backed(
             e if e.static and e.args[1].op != "const" else e.args[1] for e in divisions
         )
-        self._fix(symbols - self._varying)
+        self._fix(symbols - (self._varying - self._shared))
         self._fix(symbols & self._backed(e for cache in caches for e in self.shape(cache)[1:]))
 
     def attempt(self, recognise: Callable[[], T]) -> T:

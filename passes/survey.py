@@ -33,9 +33,10 @@ class Role(Flag):
 NONE = Role(0)
 _EXPONENTIALS = {"_softmax", "_safe_softmax", "exp", "exp2"}
 _RECTIFIERS = {"relu", "clamp", "clamp_min", "maximum", "threshold", "where", "masked_fill"}
+_RECTIFIERS |= {"abs", "hardtanh"}
 _KEEP_INPUT = {"_to_copy", "clone", "mul", "div", "cat", "repeat", "where", "masked_fill"}
 _KEEP_INPUT |= {"stack", "flip", "roll", "constant_pad_nd", "copy", "nan_to_num", "sub"}
-_KEEP_INPUT |= {"repeat_interleave", *nodes.INDEXED}
+_KEEP_INPUT |= {"select_scatter", "slice_scatter", *nodes.INDEXED}
 
 
 class Survey:
@@ -92,17 +93,16 @@ class Survey:
         result = every & ~Role.STATISTIC
         if name not in _KEEP_INPUT:
             result &= ~(Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT)
-        if name in _RECTIFIERS and every & Role.SCORES:
+        by_sign = any(nodes.name(x) in ("gt", "ge") for x in nodes.operands(node))
+        if (name in _RECTIFIERS or by_sign) and every & Role.SCORES:
             result |= Role.RECTIFIED
         if nodes.is_pointwise(node) and _is_statistic(each):
             result |= Role.STATISTIC
         return result
 
     def _filled(self, node: Node) -> Role:
-        writes = (w for w in self.memory.writes(node) if nodes.value(w) is not None)
-        return (
-            Role.FILLED if any(nodes.name(w) in (*nodes.INDEXED, "copy") for w in writes) else NONE
-        )
+        names = {nodes.name(write) for write in self.memory.writes(node)}
+        return Role.FILLED if names & {*nodes.INDEXED, "copy"} else NONE
 
     def _attends(self, node: Node, operands: Role) -> None:
         self.attention.append(node)
@@ -112,12 +112,8 @@ class Survey:
     def _product(self, node: Node, a: Role, b: Role) -> Role:
         both = a | b
         for x, y in ((a, b), (b, a)):
-            is_value = y & Role.CACHED and not y & Role.SOFT
-            if (
-                x & Role.PROBABILITIES
-                and not y & Role.PROBABILITIES
-                and (is_value or y & Role.LATENT)
-            ):
+            is_value = y & Role.LATENT or (y & Role.CACHED and not y & Role.SOFT)
+            if x & Role.PROBABILITIES and not y & Role.PROBABILITIES and is_value:
                 self._attends(node, both)
                 return NONE
         if a & b & Role.PAGED and both & Role.SCORES and not both & Role.PROBABILITIES:
@@ -130,19 +126,18 @@ class Survey:
             return Role.SCORES | origin if origin and not both & Role.PROBABILITIES else NONE
         if both & Role.GATHERED:
             self.projections.append(node)
-        weights = [self.memory.base[x] for x in nodes.operands(node)[-2:]]
-        for weight, rows in zip(weights, (b, a), strict=True):
-            is_matrix = weight.op == "placeholder" and nodes.value(weight).ndim == 2
-            if (is_matrix or weight.meta.get("is_parameter")) and rows & (
-                Role.GATHERED | Role.FILLED
-            ):
+        pair = nodes.operands(node)[-2:]
+        weights = [self.memory.base[x] for x in pair]
+        for x, base, rows in zip(pair, weights, (b, a), strict=True):
+            is_matrix = 2 in (nodes.value(x).ndim, nodes.value(base).ndim)
+            if is_matrix and self.memory.is_input(x) and rows & (Role.GATHERED | Role.FILLED):
                 origin |= Role.LATENT
         if any(weight.meta.get("is_parameter") for weight in weights):
             return both & Role.GATHERED | origin
         return Role.SCORES | origin if both & (Role.INPUT | Role.GATHERED | Role.LATENT) else NONE
 
     def _reduction(self, node: Node, role: Role) -> Role:
-        if nodes.name(node) == "sum":
+        if nodes.name(node) in ("sum", "mean"):
             if role & Role.PROBABILITIES and role & Role.CACHED:
                 self.attention.append(node)
             elif role & Role.RECTIFIED and not role & Role.PROBABILITIES:

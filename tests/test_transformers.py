@@ -47,9 +47,8 @@ MODELS = {
     },
 }
 # transformers has no SDPA path for Gemma-2's soft cap or for GPT-OSS's sinks.
-VARIANTS = [(m, "eager") for m in MODELS] + [
-    (m, "sdpa") for m in ("llama", "qwen3", "deepseek_v32")
-]
+VARIANTS = [(m, "eager") for m in MODELS]
+VARIANTS += [(m, "sdpa") for m in ("llama", "qwen3", "deepseek_v32")]
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ class Filter(NamedTuple):
 
 
 def _true_point(call: Call, mask: Node, j: Expr) -> Index:
-    if not call.lifter.filters:
+    if call.lifter.filters is None:
         raise Decline(
             "boolean indexing gives a size that depends on the data",
             advice="keep the full width and mask the scores instead",
@@ -33,9 +33,9 @@ def _true_point(call: Call, mask: Node, j: Expr) -> Index:
     points = tuple(var(f"t{d}", n) for d, n in enumerate(call.shape(mask)))
     condition = scalar.cast(call.read(mask, points), BOOL)
     call.lifter.require_current(condition)
-    return tuple(
-        make("closed", INT, (j,), Filter(points, condition, d)) for d in range(len(points))
-    )
+    found = [make("closed", INT, (j,), Filter(points, condition, d)) for d in range(len(points))]
+    call.lifter.filters += found  # an axis of one element drops its index, but not the filter
+    return tuple(found)
 
 
 def _is_mask(x: Node) -> bool:
@@ -158,11 +158,11 @@ def _masked_assignment(call: Call, index: Index) -> Expr:
         lifter.horizon,
         lambda node, place: any(j in i.free for i in place) or lifter.inline(node, place),
     )
-    inner.filters = True
+    inner.filters = []
     own = Call(inner, call.node, call.time)
     points = dict(zip(_true_point(own, mask, j), index[axis:stop], strict=True))
     fill = scalar.substitute(own.read(new, at), points)
-    if j in fill.free or find("closed", fill):
+    if j in fill.free or find("closed", fill) or not set(inner.filters) <= set(points):
         raise opaque
     lifter.seen |= inner.seen
     fill = pieces.guarded(chosen, scalar.cast(fill, call.dtype))

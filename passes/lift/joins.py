@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from torch.fx import Node
 
@@ -11,7 +12,7 @@ from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import pieces
 from compile_paged.passes.lift.lifter import Call, Index, rule
-from compile_paged.passes.lift.views import clamped, replaced
+from compile_paged.passes.lift.views import clamped, in_slice, replaced, selected
 
 
 @rule("cat", "stack")
@@ -92,6 +93,26 @@ def _pieces(call: Call, index: Index, dim: int, run: list[Node], extent: Expr, a
     )
 
 
+@rule("select_scatter", "slice_scatter")
+def _overlaid(call: Call, index: Index) -> Expr:
+    dim, new = call.dim(), call.args["src"]
+    if call.name == "select_scatter":
+        inside, inner = scalar.compare("eq", index[dim], selected(call)), replaced(index, dim)
+    else:
+        inside, inner = in_slice(call, index, call.shape(new)[dim])
+    if inside.op == "const":
+        chosen = call.read(new, inner) if inside is TRUE else call.read(call.source, index)
+        return scalar.cast(chosen, call.dtype)
+    arm = _arm(call, inside, new, inner)
+    return pieces.choice(inside, scalar.cast(arm, call.dtype), call.read(call.source, index))
+
+
+def _arm(call: Call, inside: Expr, tensor: Node, index: Sequence[Expr]) -> Expr:
+    read = functools.partial(call.read, tensor, index)
+    is_filled = all(algebra.at_most(1, n) for n in set(call.shape(tensor)) - set(call.shape()))
+    return read() if is_filled else call.lifter.speculate(inside, read)
+
+
 @rule("constant_pad_nd")
 def _pad(call: Call, index: Index) -> Expr:
     inner, inside, shape = list(index), TRUE, call.shape(call.source)
@@ -101,6 +122,4 @@ def _pad(call: Call, index: Index) -> Expr:
         inside = scalar.all_of(inside, *limits)
         inner[-back] = algebra.maximum(clamped(position, shape[-back]), 0)
     fill = scalar.cast(call.read(call.args["value"]), call.dtype)
-    read = functools.partial(call.read, call.source, inner)
-    is_filled = all(algebra.at_most(1, n) for n in shape)
-    return scalar.where(inside, read() if is_filled else call.lifter.speculate(inside, read), fill)
+    return scalar.where(inside, _arm(call, inside, call.source, inner), fill)

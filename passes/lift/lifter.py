@@ -122,7 +122,7 @@ class Lifter:
         self.bodies: dict[Reduction, tuple[Expr, Callable[[Index, Expr], Expr]]] = {}
         self.opaque: dict[Ref, Decline] = {}  # why a node that we wanted to see into is an input
         self.seen: dict[Node, None] = {}
-        self.filters = False  # whether boolean indexing may be lifted, see `gathers.Filter`
+        self.filters: list[Expr] | None = None  # see `gathers.Filter`; None forbids them
         self.speculative = False  # whether a tensor may be read at 0 although it is empty
         self._known: dict[tuple[Node, Index, Node | None, bool], Expr] = {}
         self._stale: dict[Expr, Node | None] = {}
@@ -288,7 +288,7 @@ class Lifter:
     def materialise(self, closed: Expr) -> Expr:
         """A closed reduction as a load of the node that computes it."""
         node, part, _ = closed.attr
-        if part:
+        if part and part != "total":
             raise Decline(
                 f"{nodes.label(node)} does not run along the keys whose values are summed",
                 node,
@@ -297,6 +297,8 @@ class Lifter:
         ref = self.memory.ref(node, self.memory.position[node] + 1)
         result = self.leaf(node, closed.args, ref)
         self.require_current(result)
+        if part:  # a mean, which the lifter divides again
+            return scalar.floating("mul", result, scalar.cast(self.extent(closed), FLOAT))
         return result
 
     def close(self, e: Expr) -> Expr:

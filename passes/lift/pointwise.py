@@ -256,6 +256,7 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "reciprocal": lambda x: floating("truediv", F1, x),
     "rsqrt": lambda x: floating("truediv", F1, floating("sqrt", x)),
     "sigmoid": lambda x: floating("truediv", F1, plus(floating("exp", negative(x)), F1)),
+    "silu": lambda x: floating("truediv", x, plus(floating("exp", negative(x)), F1)),
     "isnan": lambda x: compare("ne", x, x),
     "isinf": lambda x: compare("eq", floating("abs", x), INF),
     "isposinf": lambda x: compare("eq", x, INF),

@@ -70,6 +70,13 @@ def _reduction(call: Call, index: Index) -> Expr:
     return cast(call.reduce(call.name[-3:], extent, index, element), call.dtype)
 
 
+@rule("mean")
+def _mean(call: Call, index: Index) -> Expr:
+    extent, element = _reduced(call)
+    total = call.reduce("sum", extent, index, element, "total")
+    return cast(floating("truediv", total, cast(extent, FLOAT)), call.dtype)
+
+
 def _shifted(x: Expr, shift: Expr) -> Expr:
     return plus(x, negative(shift))
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
@@ -113,7 +115,7 @@ def clamped(position: Expr, extent: Expr) -> Expr:
 
 def _slice_start(call: Call) -> tuple[Expr, Expr]:
     """The first position and the step. A start counts from the end if negative, and is clamped."""
-    if call.name != "slice":
+    if "split" in call.name:
         piece: int = call.node.args[1]  # type: ignore[assignment]
         widths = call.args.get("split_sizes") or [call.args["split_size"]] * piece
         return algebra.add(*map(call.size, widths[:piece])), ONE
@@ -134,9 +136,9 @@ def _slice(call: Call, index: Index) -> Expr:
     return call.read(call.source, replaced(index, dim, position))
 
 
-def _unslice(call: Call, index: Index) -> tuple[Expr, Index]:
+def in_slice(call: Call, index: Index, extent: Expr) -> tuple[Expr, Index]:
+    """Whether a slice of `extent` elements has this element of its source, and where."""
     (start, step), dim = _slice_start(call), call.dim()
-    extent = call.shape()[dim]
     if extent is ZERO:
         return FALSE, index
     position, between = algebra.divide(algebra.sub(index[dim], start), step)
@@ -148,29 +150,41 @@ def _unslice(call: Call, index: Index) -> tuple[Expr, Index]:
     return inside, replaced(index, dim, algebra.maximum(clamped(position, extent), 0))
 
 
-def _selected(call: Call) -> Expr:
-    position = call.args["index"] if call.name == "select" else call.node.args[1]
+def selected(call: Call) -> Expr:
+    position = call.args["index"] if call.name != "unbind" else call.node.args[1]
     return algebra.index(call.size(position), call.shape(call.source)[call.dim()], wraps=True)
 
 
 @rule(*SELECTS)
 def _select(call: Call, index: Index) -> Expr:
-    return call.read(call.source, (*index[: call.dim()], _selected(call), *index[call.dim() :]))
+    return call.read(call.source, (*index[: call.dim()], selected(call), *index[call.dim() :]))
 
 
 def _unselect(call: Call, index: Index) -> tuple[Expr, Index]:
-    return scalar.compare("eq", index[call.dim()], _selected(call)), replaced(index, call.dim())
+    return scalar.compare("eq", index[call.dim()], selected(call)), replaced(index, call.dim())
 
 
 INVERSES.update(dict.fromkeys(RESHAPES, _unreshape))
 INVERSES.update(
     dict.fromkeys(PERMUTES, lambda call, at: (TRUE, tuple(at[d] for d in _order(call))))
 )
-INVERSES.update(dict.fromkeys(SLICES, _unslice))
+INVERSES.update(
+    dict.fromkeys(SLICES, lambda call, at: in_slice(call, at, call.shape()[call.dim()]))
+)
 INVERSES.update(dict.fromkeys(SELECTS, _unselect))
 
 
-@rule("expand", "clone", "lift_fresh", "lift_fresh_copy")
+@rule("lift_fresh", "lift_fresh_copy")
+def _literal(call: Call, index: Index) -> Expr:
+    """`torch.tensor(number)` is that number."""
+    source = call.source
+    if source.op != "get_attr" or any(n is not ONE for n in call.shape()):
+        return call.read(source, index)
+    with unset_fake_temporarily(), _disable_current_modes():
+        return const(getattr(source.graph.owning_module, str(source.target)).item(), call.dtype)
+
+
+@rule("expand", "clone")
 def _same(call: Call, index: Index) -> Expr:
     return call.read(call.source, index)
 
@@ -189,6 +203,16 @@ def _flip(call: Call, index: Index) -> Expr:
     return call.read(
         call.source, [algebra.sub(algebra.sub(n, 1), i) if d in dims else i for d, (i, n) in pairs]
     )
+
+
+@rule("roll")
+def _roll(call: Call, index: Index) -> Expr:
+    inner, shape = list(index), call.shape()
+    if not call.args["dims"]:
+        raise Decline("`roll` is fused only along given axes", advice="pass `dims`")
+    for shift, d in zip(call.args["shifts"], call.args["dims"], strict=True):
+        inner[d] = algebra.mod(algebra.sub(inner[d], call.size(shift)), shape[d])
+    return call.read(call.source, inner)
 
 
 @rule("unfold")

@@ -28,12 +28,15 @@ def recognise(scene: Scene, root: Node, together: bool) -> list[Fusion]:
         main = _matched(scene, chain)
     except Mismatch as why:
         raise why if causes.reads_pages(scene, root) else Unrelated(why.reason) from None
-    products = [closed.attr.node for closed in main.products.closed]
+    products = [closed.attr.node for closed in main.products.closed if closed.op == "closed"]
+    products = products or [n for n in main.lifter.seen if scene.survey[n] & Role.SOFT][:1]
     region, reductions = survivors.frontier(
         scene, [p for p in products if p is not root], [root], scene.survey.attention, "scores"
     )
     absorbed = {*region, *chain, *reductions}
     loaded = {ref.base for ref in refs(*main.expressions())}
+    if kept := next((node for node in region if node in loaded), None):
+        raise survivors.needed("scores", survivors.summary(kept, region) or kept)
     separate = []
     for statistic in _values(reductions):
         if statistic in scene.survey.attention and statistic not in main.lifter.seen:
@@ -173,7 +176,7 @@ class _Match:
             if features != [self.projection.axis]:
                 reason = "the values are scaled after they are projected"
                 raise Decline(reason, self.root, "scale the weight instead")
-        if not features and nodes.name(self.root) == "sum":
+        if not features and nodes.name(self.root) in nodes.REDUCTIONS:
             raise Unrelated("no values are summed")
         self.scene.sizes.require_constant(*(v.extent for v in features))
         self.feature = var("e", scalar.count(features))
@@ -235,20 +238,25 @@ class _Match:
         for v in own:
             stride = next((algebra.coefficient(flat, v)[0] for flat in theirs(index)), None)
             if stride is None or not stride.static or not algebra.at_most(1, stride):
-                raise mismatch
+                raise self._unaligned(mismatch)
             mapping[v] = algebra.mod(algebra.div(target, stride), v.extent)
         index = tuple(scalar.substitute(i, mapping) for i in index)
         covers = all(any(v in i.free for i in index) for v in self.axes)
         if not covers or scalar.count(own) is not scalar.count(self.axes):
-            raise mismatch
+            raise self._unaligned(mismatch)
         value, closed, _, _ = self._lift(node, index)
         self.swapped = swapped
         try:
             self.softmax.known[closed] = self.softmax.resolve(closed)
         except Mismatch:
-            raise mismatch from None
+            raise self._unaligned(mismatch) from None
         self.outputs.append(self._output(node, index, value))
         self.replaces.append(node)
+
+    def _unaligned(self, why: Decline) -> Decline:
+        """Index spaces may still line up once the head counts are numbers."""
+        self.scene.sizes.prefer_constant(*(v.extent for v in self.axes))
+        return why
 
     def expressions(self) -> list[Expr]:
         assert self.softmax.main is not None

@@ -69,7 +69,7 @@ def reads_pages(scene: Scene, root: Node) -> bool:
             continue
         seen.add(node)
         inputs = nodes.operands(scene.memory.ref(node, scene.memory.position[root]).write or node)
-        if nodes.name(node) in (*nodes.PRODUCTS, "sum") and any(
+        if nodes.name(node) in (*nodes.PRODUCTS, *nodes.REDUCTIONS) and any(
             scene.survey[x] & Role.CACHED for x in inputs
         ):
             return True

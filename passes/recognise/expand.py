@@ -43,6 +43,7 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     region, outputs = _packed(scene, root)
     if not any(nodes.name(node) in ("cat", "copy") for node in region):
         raise Unrelated("the product is not packed with anything")
+    scene.sizes.require_constant(scene.sizes.shape(root)[-1])
     writes = [w for node in outputs for w in scene.memory.writes(node)]
     for node in outputs:
         last = max(map(scene.memory.position.get, scene.memory.writes(node)), default=-1)  # type: ignore[type-var, arg-type]

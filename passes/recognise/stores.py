@@ -66,7 +66,7 @@ def recognise(scene: Scene, write: Node) -> Fusion:
 def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool]) -> Fusion:
     time = scene.memory.position[write]
     lifter = Lifter(scene.memory, scene.sizes, time, inline)
-    lifter.filters = True
+    lifter.filters = []
     call = Call(lifter, write, time)
     if call.args.get("accumulate") or call.args.get("reduce") or len(nodes.written(write)) > 1:
         raise Unrelated("this adds to what is there")
@@ -86,9 +86,11 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
             raise Decline("the target is not a plain view of a tensor", write)
         lifter.require_current(element)
         store = Store(element.args[0], element.dtype, element.args[1], value)
-        nests.append(_nest(scene, digits.variables(*index), store))
+        nests.append(_nest(scene, *_unfiltered(digits.variables(*index), store, lifter.filters)))
     base = scene.memory.base[call.source]
     scene.sizes.fix_divisors(spec.expressions(tuple(nests)), [base])
+    if call.name in INDEXED:
+        scene.sizes.prefer_constant(*(v.extent for n in nests for v in n.stores[0].columns))
     nests = [_ordered(scene, nest, alone=len(nests) == 1) for nest in nests]
     kind = _label(scene, base, nests[0], list(lifter.opaque))
     return Fusion(
@@ -106,7 +108,7 @@ def gather(scene: Scene, node: Node) -> Fusion:
     nests = []
     for index in digits.cut(digits.fresh(scene.sizes.shape(node)), lift):
         store = scene.result(Result(node), index, *lift(index))
-        nests.append(_nest(scene, digits.variables(*index), store))
+        nests.append(_nest(scene, digits.variables(*index), store, TRUE))
     values = [store.value for nest in nests for store in nest.stores]
     tables = [x for i in find("index", *values) for x in find("load", i) if find("load", x.args[1])]
     if not any(find("div", x) for x in tables):
@@ -169,9 +171,11 @@ def _reductions(lifter: Lifter, e: Expr, depth: int = 0) -> Expr:
     return scalar.transform(rule)(e)
 
 
-def _unfiltered(axes: list[Expr], store: Store) -> tuple[list[Expr], Store, Expr]:
+def _unfiltered(
+    axes: list[Expr], store: Store, filters: list[Expr]
+) -> tuple[list[Expr], Store, Expr]:
     """A write over the true points of a mask is one over all points, guarded by the mask."""
-    picks = find("closed", store.address, store.value)
+    picks = find("closed", store.address, store.value) + [f for f in filters if f.args[0] in axes]
     if not picks:
         return axes, store, TRUE
     (j,), chosen = picks[0].args, picks[0].attr
@@ -186,15 +190,18 @@ def _unfiltered(axes: list[Expr], store: Store) -> tuple[list[Expr], Store, Expr
             "only one of the slots and the values is filtered by the mask",
             advice="index both by the mask, as in `cache[slots[real]] = k[real]`",
         )
-    return [*chosen.points, *(v for v in axes if v is not j)], store, chosen.mask
+    return (
+        [*(v for v in chosen.points if v.extent is not ONE), *(v for v in axes if v is not j)],
+        store,
+        chosen.mask,
+    )
 
 
-def _nest(scene: Scene, axes: list[Expr], store: Store) -> Nest:
+def _nest(scene: Scene, axes: list[Expr], store: Store, valid: Expr) -> Nest:
     """Rows are the axes that choose a slot or a scale; columns span an axis of the target."""
-    axes, store, valid = _unfiltered(axes, store)
     chosen = [e for e in walk(store.address, store.value) if e.op in ("index", "reduce")]
     per_row = valid.free.union(*(e.free for e in chosen))
-    columns = [v for v in axes if v not in per_row]
+    columns = [v for v in axes if v not in per_row and v in store.address.free]
     if isinstance(store.buffer.attr, Ref) and not any(e.free for e in find("index", store.address)):
         whole = set(scene.sizes.shape(store.buffer.attr.base)[1:])
         while len(columns) > 1 and (

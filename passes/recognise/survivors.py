@@ -41,20 +41,24 @@ def frontier(
             if user in ends or nodes.name(user) in nodes.REDUCTIONS:
                 reductions[user] = None
             elif scene.memory.has_effect(user) or nodes.name(user) in nodes.PRODUCTS:
-                reader = _summary(node, region) if user.op == "output" else user
-                use = f"read by {nodes.label(reader)}" if reader else "returned"
-                raise Decline(
-                    f"the {what} are also {use}, so they must be built in full",
-                    reader or node,
-                    f"drop that use of the {what}, or keep only a maximum or a sum along the keys",
-                )
+                reader = summary(node, region) if user.op == "output" else user
+                raise needed(what, reader or node, returned=not reader)
             else:
                 region[user] = None
                 pending.append(user)
     return list(region), list(reductions)
 
 
-def _summary(node: Node, region: Collection[Node]) -> Node | None:
+def needed(what: str, node: Node, returned: bool = False) -> Decline:
+    use = "returned" if returned else f"read by {nodes.label(node)}"
+    return Decline(
+        f"the {what} are also {use}, so they must be built in full",
+        node,
+        f"drop that use of the {what}, or keep only a maximum or a sum along the keys",
+    )
+
+
+def summary(node: Node, region: Collection[Node]) -> Node | None:
     """The first step towards `node` that made the scores smaller, as `std` does."""
     found = None
     while inputs := [x for x in nodes.operands(node) if x in region]:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+import torch
 from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
@@ -36,9 +37,13 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
             return True
         if node in scene.replaced or not nodes.is_tensor(node) or scene.memory.may_be_cache(node):
             return False
+        if _truncates(node):
+            return False
         if not nodes.value(node).is_floating_point():
             return True
         if any(v.attr == KEY for i in index for v in i.free):
+            if scene.survey[node] & Role.SOFT and not _returned(scene, node):
+                always.add(node)  # a sink column of it is read without the key
             return not _returned(scene, node)
         name, inputs = nodes.name(node), nodes.operands(node)
         if name in ("mul", "div") and sum(nodes.value(x).ndim > 0 for x in inputs) < 2:
@@ -51,6 +56,14 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         )
 
     return inline
+
+
+def _truncates(node: Node) -> bool:
+    """Whole numbers from float arithmetic, as in position buckets: one bit off would be a step."""
+    sources = [x for x in nodes.operands(node)[:1] if nodes.value(x).is_floating_point()]
+    is_integer = nodes.value(node).dtype in (torch.int32, torch.int64)
+    steps = is_integer or nodes.name(node) in ("floor", "ceil", "trunc", "round")
+    return steps and any(nodes.is_pointwise(x) and nodes.name(x) != "_to_copy" for x in sources)
 
 
 def _returned(scene: Scene, node: Node) -> bool:
