@@ -27,7 +27,7 @@ import run
 import torch
 from workloads import WORKLOADS
 
-from compile_paged import ops
+from compile_paged import backend, ops, options
 from compile_paged.ir import codec, spec
 from compile_paged.lowering import triton as target
 from compile_paged.lowering.triton import launch, tuning
@@ -78,6 +78,16 @@ def build(text: str, sizes: tuple[int, ...], variant: Variant) -> str:
     return ", ".join(notes)
 
 
+def op_by_op(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+    """Our backend without Inductor, which would take most of a sweep's time."""
+    return backend.build(graph, inputs, options.Options(strict=True), optimise=False)[0]
+
+
+def forget_kernels() -> None:
+    ops._kernel.cache_clear()
+    ops._kernels.cache_clear()
+
+
 class Swappable:
     """A compiled workload whose kernels can be built again, under other rules."""
 
@@ -88,24 +98,19 @@ class Swappable:
             self.work = work = WORKLOADS[name](1)
         self.fresh = [tensor.clone() for tensor in work.written]
         self.expected = run.outcome(partial(work.fn, *work.args), work, self.fresh)
-        ops._kernel.cache_clear()
-        ops._kernels.cache_clear()
-        self.step = run.step_for("paged", work, dynamic)
+        torch.cuda.empty_cache()
+        compiled = torch.compile(work.fn, backend=op_by_op, dynamic=dynamic)
+        self.step = partial(compiled, *work.args)
         self.calls: dict[spec.Step, tuple[int, ...]] = {}
-        self.kernels: dict[spec.Step, Any] = {}
-        with mock.patch.object(target, "build", self._build):
+        forget_kernels()
+        with mock.patch.object(target, "build", self._recorder):
             self.step()
 
-    def _build(self, step: spec.Step, device: torch.device, workspace: int) -> Any:
-        def kernel(buffers: Any, sizes: tuple[int, ...]) -> None:
-            self.calls[step] = tuple(sizes)
-            if step in self.kernels:
-                self.kernels[step](buffers, sizes)
-
-        return kernel
+    def _recorder(self, step: spec.Step, device: torch.device, workspace: int) -> Any:
+        return lambda buffers, sizes: self.calls.update({step: tuple(sizes)})
 
     def measure(self, variant: Variant) -> str:
-        self.kernels = {step: target.build(step, GPU, 256 << 20) for step in self.calls}
+        forget_kernels()
         with changed(variant):
             actual = run.outcome(self.step, self.work, self.fresh)
         worst = max(run.error(*pair) for pair in zip(self.expected, actual, strict=True))
@@ -125,11 +130,11 @@ def main() -> None:
     parser.add_argument("--try", dest="trials", action="append", default=[])
     parser.add_argument("--dynamic", action="store_true")
     parser.add_argument("--profile", action="store_true", help="list each kernel's time")
+    parser.add_argument("--workers", type=int, default=max(len(os.sched_getaffinity(0)) - 2, 1))
     cli = parser.parse_args()
-    workers = max(len(os.sched_getaffinity(0)) - 2, 1)
     jobs = []
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for _ in range(workers):  # start them while the first workload is traced
+    with ProcessPoolExecutor(cli.workers, multiprocessing.get_context("spawn")) as pool:
+        for _ in range(cli.workers):  # start them while the first workload is traced
             pool.submit(hardware_of, GPU)
         for name in cli.names:
             loaded = Swappable(name, cli.dynamic)
@@ -137,16 +142,16 @@ def main() -> None:
             for variant in variants(name, cli.trials):
                 builds = [pool.submit(build, *call, variant) for call in calls]
                 jobs.append((name, loaded, variant, builds))
-    for name, loaded, variant, builds in jobs:
-        label = " ".join(f"{k}={v}" for k, v in variant[1].items())
-        try:
-            notes = "; ".join(future.result() for future in builds)
-        except Exception as failure:
-            print(f"{name:16}{label}: {str(failure)[-160:]}", flush=True)
-            continue
-        print(f"{name:16}{loaded.measure(variant)}  {label}  [{notes}]", flush=True)
-        if cli.profile and not label:
-            print(f"{'':16}{loaded.profile()}", flush=True)
+        for name, loaded, variant, builds in jobs:
+            label = " ".join(f"{k}={v}" for k, v in variant[1].items())
+            try:
+                notes = "; ".join(future.result() for future in builds)
+            except Exception as failure:
+                print(f"{name:16}{label}: {str(failure)[-160:]}", flush=True)
+                continue
+            print(f"{name:16}{loaded.measure(variant)}  {label}  [{notes}]", flush=True)
+            if cli.profile and not label:
+                print(f"{'':16}{loaded.profile()}", flush=True)
 
 
 if __name__ == "__main__":

@@ -54,27 +54,28 @@ def paged(lens=(0, 1, 64, 65, 333), operands=F32, probabilities=None, **options)
     return call, step, 1e-4 if step.probabilities == F32 else 2e-2
 
 
-def packed(group=2):
+def packed(group=2, dtype=F32, latent=16, rope=8):
     """Runs of every length, invalid rows with a bad request, and one latent row as K and V."""
-    call = Call()
+    call, width = Call(), latent + rope
     request = torch.tensor([0] * 41 + [1, 9, 9, 2, 2, 0])[-max(8, 94 // group) :]
     ends = torch.randint(0, 150, (len(request),))
-    q, cache = torch.randn(len(request), group, 24), torch.randn(3, 150, 24)
+    q, cache = torch.randn(len(request), group, width), torch.randn(3, 150, width)
+    q, cache, out = (q / width**0.5).to(dtype), cache.to(dtype), torch.ones(*q.shape[:2], latent)
     t, g, n = call.var("t", len(request)), call.var("g", group), fixed("n", 150)
-    d, e = fixed("d", 16), fixed("e", 8)
+    d, e = fixed("d", latent), fixed("e", rope)
     dots = tuple(
         spec.Dot(axis, call.load(q, t, g, i), call.load(cache, spec.RUN_VALUE, n, i))
-        for axis, i in ((d, d), (e, A.add(e, 16)))
+        for axis, i in ((d, d), (e, A.add(e, latent)))
     )
     step = spec.Attention(
-        batch=(), rows=(t, g), key=n, operands=F32, lo=ZERO, hi=call.load(ends, t), dots=dots,
+        batch=(), rows=(t, g), key=n, operands=dtype, lo=ZERO, hi=call.load(ends, t), dots=dots,
         valid=S.compare("lt", call.load(request, t), const(9)),
         runs=spec.Runs(t, A.index(call.load(request, t), const(3), False)),
-        outputs=(call.store(torch.ones(len(request), group, 16), (t, g, d), spec.MIXED, d),),
+        outputs=(call.store(out, (t, g, d), spec.MIXED, d),),
         score=S.floating("add", spec.dot_slot(0), spec.dot_slot(1)),
-        sums=(), weight=S.F1, feature=d, value=dots[0].k, probabilities=F32,
+        sums=(), weight=S.F1, feature=d, value=dots[0].k, probabilities=dtype,
     )  # fmt: skip
-    return call, step, 1e-4
+    return call, step, 1e-4 if dtype == F32 else 5e-2
 
 
 def gaps():
@@ -94,8 +95,14 @@ def gaps():
     return call, step, 1e-4
 
 
+def masked(**options):
+    """A mask, a bias and a second sum, with values that are not weighted."""
+    call, step, tolerance = paged(extras=True, **options)
+    return call, dataclasses.replace(step, weight=S.F1), tolerance
+
+
 def statistics():
-    call, step, tolerance = paged()
+    call, step, _ = paged()
     return call, dataclasses.replace(step, feature=None, value=None, outputs=step.outputs[1:]), 1e-4
 
 
@@ -221,8 +228,24 @@ CASES = {
     "functions": functions,
 }
 
+# Tiles of 64 rows or more, which have a loop of their own on Hopper. Too slow to interpret.
+TALL = {"operands": BF16, "dtype": BF16, "new": 70}
+GPU_CASES = {
+    "long prefill": partial(paged, (70, 3000, 129), **TALL, dim=128),
+    "tall window": partial(paged, (900, 100), **TALL, dim=64, window=30),
+    "tall mask": partial(masked, lens=(500, 80), **TALL, dim=64, window=300),
+    "tall head of 80": partial(paged, (0, 700), **TALL, dim=80, group=1),
+    "tall head of 256": partial(paged, (300, 70), operands=F16, dtype=F16, new=40, dim=256),
+    "short of 64 rows": partial(paged, (2000, 5), operands=BF16, dtype=BF16, dim=64, group=40),
+    "packed latent": partial(packed, 40, BF16, 512, 64),
+    "packed tall": partial(packed, 4, BF16, 128, 16),
+    "long expansion": partial(expansion, 17000, 128),
+    "narrow expansion": partial(expansion, 300, 80),
+}
+RUN = CASES if DEVICE == CPU else CASES | GPU_CASES
 
-@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+@pytest.mark.parametrize("case", RUN.values(), ids=RUN)
 def test_agrees_with_the_reference(case):
     check(*case())
 

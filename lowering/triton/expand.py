@@ -1,18 +1,21 @@
-"""Gather, dequantise, project and pack. A program keeps its rows, and runs through the weights."""
+"""Gather, dequantise, project and pack. The programs of a tile of rows share out its columns."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from compile_paged.ir import scalar
-from compile_paged.ir.expr import var
+from compile_paged.ir.expr import BOOL, var
 from compile_paged.ir.spec import Expand, Product, Store, dot_slot
-from compile_paged.lowering.triton import printer, products, tuning
+from compile_paged.lowering.triton import printer, products, staging, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tuning import ExpandConfig
+
+_COPIED = 64  # columns at a time
 
 
 def plan(plan: Plan, step: Expand) -> None:
@@ -22,67 +25,120 @@ def plan(plan: Plan, step: Expand) -> None:
     if not rows * columns:
         return
     binary, config = plan.fitting(expand, step, tuning.expand(plan, step))
+    turns = ceil_div(columns, config.columns)
     tiles = ceil_div(rows, config.rows)
-    # With few rows, programs share a tile of rows and take turns at its columns.
-    turns = max(1, min(plan.capacity(binary) // tiles, ceil_div(columns, config.columns)))
-    plan.reserve("faults", tiles * turns)
-    plan.launch(binary, tiles * turns, turns=turns)
-    plan.check(binary, tiles * turns)
+    if config.staged:  # rows are costly to load, so they are shared only to fill the GPU
+        turns = max(1, min(turns, plan.capacity(binary) // tiles))
+    programs = tiles * turns
+    plan.reserve("faults", programs)
+    plan.launch(binary, programs, turns=turns)
+    plan.check(binary, programs)
 
 
 def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
-    source.defers = True
+    source.defers, source.gluon = True, config.staged
     source.options.update(num_warps=config.warps, num_stages=config.stages)
     source.declare("turns")
     source.lead()
-    scope, axis = Scope(source), Axis("row", config.rows)
-    flat = var("row", scalar.count(step.rows))
-    printer.lay(scope, flat, axis, f"tl.program_id(0) // turns * {config.rows}")
-    printer.unflatten(scope, scope.known[flat], step.rows)
-    dtype = products.product_type(step.operands, source.hardware)
-    rows = products.tile(scope, step.row, dtype, axis, step.axis, products.depth(step.axis, dtype))
-    for product in step.products:
-        _project(scope, step, product, rows, config)
+    layout = staging.copy_layout(config.warps) if config.staged else ""
+    axis = Axis("row", config.rows, layout=layout)
+    rows = _rows(source, step, axis)
+    printer.hoist(rows, [step.row])
+    if config.staged:
+        _stream(rows, axis, step, config)
+    else:
+        for product in step.products:
+            _project(rows, axis, step, product, config)
     for store in step.copies:
-        printer.hoist(scope, [store.value, store.address])
-        with _columns(scope, store, config.columns):
-            _store(scope, store, config)
+        across = axis.beside("column", _COPIED)
+        with _turns(rows, store, _COPIED):
+            printer.store(_lay(rows, store, across), store, axis, across)
     source.leave_faults()
 
 
-def _columns(
-    scope: Scope, store: Store, length: int, stages: int = 1
-) -> AbstractContextManager[None]:
-    source = scope.source
-    count = printer.integer(scope, scalar.count(store.columns))
-    return source.loop(
-        "column", f"tl.program_id(0) % turns * {length}", count, f"turns * {length}", stages
-    )
+def _rows(source: Source, step: Expand, axis: Axis) -> Scope:
+    rows, flat = Scope(source), var("row", scalar.count(step.rows))
+    printer.lay(rows, flat, axis, f"tl.program_id(0) // turns * {axis.length}")
+    printer.unflatten(rows, rows.known[flat], step.rows)
+    return rows
 
 
-def _lay(outer: Scope, store: Store, axis: Axis) -> Scope:
+@contextmanager
+def _turns(rows: Scope, store: Store, length: int) -> Iterator[None]:
+    printer.hoist(rows, [store.value, store.address])
+    count = printer.integer(rows, scalar.count(store.columns))
+    first = f"tl.program_id(0) % turns * {length}"
+    with rows.source.loop("column", first, count, f"turns * {length}"):
+        yield
+
+
+def _lay(outer: Scope, store: Store, axis: Axis, start: str = "column") -> Scope:
     scope, flat = outer.child(), var("column", scalar.count(store.columns))
-    printer.lay(scope, flat, axis, f"tl.multiple_of(column, {axis.length})")
+    printer.lay(scope, flat, axis, f"{start} // {axis.length} * {axis.length}")
     printer.unflatten(scope, scope.known[flat], store.columns)
     return scope
 
 
-def _project(
-    rows: Scope, step: Expand, product: Product, tile: Value, config: ExpandConfig
-) -> None:
-    store, down = product.store, Axis("weight", config.columns)
-    dtype = products.product_type(step.operands, rows.source.hardware)
-    printer.hoist(rows, [store.value, store.address])
-    with _columns(rows, store, config.columns, stages=config.stages):
-        scope = _lay(rows, store, down)
-        depth = products.depth(step.axis, dtype)
-        weight = products.tile(scope, product.weight, dtype, down, step.axis, depth)
-        _store(rows, store, config, products.multiply([(tile, f"tl.trans({weight})")], config.tf32))
+def _project(rows: Scope, axis: Axis, step: Expand, product: Product, config: ExpandConfig) -> None:
+    source, store = rows.source, product.store
+    dtype = products.product_type(step.operands, source.hardware)
+    down, across = Axis("weight", config.columns), axis.beside("column", config.columns)
+    with _turns(rows, store, config.columns):
+        weights = _lay(rows, store, down)
+        printer.hoist(weights, [product.weight])
+        source.emit(f"total = {source.full([axis, across], 0, 'float32')}")
+        with source.loop("depth", 0, step.axis.extent.attr, config.depth, config.stages):
+            tiles = []
+            for outer, e, first in ((rows, step.row, axis), (weights, product.weight, down)):
+                scope, inner = products.across(outer, e, first, step.axis, config.depth, "depth")
+                tiles.append(products.operand(scope, e, dtype, first, inner))
+            pair = tiles[0], f"tl.trans({tiles[1]})"
+            source.emit(f"total = {products.multiply([pair], config.tf32, 'total')}")
+        scope = _lay(rows, store, across)
+        scope.bind(dot_slot(0), "total", axis, across)
+        printer.store(scope, store, axis, across)
 
 
-def _store(rows: Scope, store: Store, config: ExpandConfig, product: str = "") -> None:
-    axes = Axis("row", config.rows), Axis("column", config.columns, dim=1)
-    scope = _lay(rows, store, axes[1])
-    if product:
-        scope.bind(dot_slot(0), product, *axes)
-    printer.store(scope, store, *axes)
+def _stream(rows: Scope, axis: Axis, step: Expand, config: ExpandConfig) -> None:
+    """The rows stay in registers, and tiles of each weight pass through a ring of buffers."""
+    source, length, stages = rows.source, config.columns, config.stages
+    down = Axis("weight", length, layout=axis.layout)
+    summed = Axis("sum", config.rows, layout=staging.sum_layout(config.rows, length, config.warps))
+    grid, sums = (axis, axis.beside("column", length)), (summed, summed.beside("column", length))
+    tile = products.tile(rows, step.row, step.operands, axis, step.axis)
+    source.emit(f"held = gl.convert_layout({tile}, gl.DotOperandLayout(0, {summed.layout}, 2))")
+    sum_rows = _rows(source, step, summed)
+
+    def fetch(product: Product, ring: str, column: str) -> None:
+        scope = _lay(rows, product.store, down, column)
+        count = printer.integer(scope, scalar.count(product.store.columns))
+        scope.guard(scope.let(f"{column} < {count}", BOOL))
+        staging.copy(scope, product.weight, down, step.axis, slot(ring, column))
+        source.emit(staging.COMMIT)
+
+    def slot(ring: str, column: str) -> str:
+        return f"{ring}.index({column} // (turns * {length}) % {stages})"
+
+    for product in step.products:
+        store = product.store
+        ring = staging.allocate(source, step.operands, [stages, length, config.depth])
+        for i in range(stages - 1):
+            fetch(product, ring, f"((tl.program_id(0) % turns + {i} * turns) * {length})")
+        printer.hoist(sum_rows, [store.value])
+        with _turns(rows, store, length):
+            staging.await_copies(source, stages - 2)
+            operands = (
+                f"held, {slot(ring, 'column')}.permute((1, 0)), {source.full(sums, 0, 'float32')}"
+            )
+            source.emit(f"product = hopper.warpgroup_mma({operands}, use_acc=False, is_async=True)")
+            fetch(product, ring, f"(column + turns * {(stages - 1) * length})")
+            scope = _lay(sum_rows, store, sums[1])
+            scope.bind(dot_slot(0), "hopper.warpgroup_mma_wait(0, deps=[product])", *sums)
+            x = printer.whole(scope, printer.held(scope, store.value, store.dtype), *sums)
+            scope.report([x], summed)
+            scope = _lay(rows, store, grid[1])
+            target = printer.address(scope, store.buffer, store.address, store.dtype)
+            scope.report([target], axis)
+            moved = Value(f"gl.convert_layout({x}, {axis.layout})")
+            printer.write(scope, printer.whole(scope, target, *grid), moved)
+        staging.release(source, ring)

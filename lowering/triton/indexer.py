@@ -25,8 +25,10 @@ def plan(plan: Plan, step: Indexer) -> None:
     pitch = ceil_div(width, config.keys) * config.keys
     chunk = points
     if step.rank:
-        chunk = ceil_div(points, ceil_div(points, max(plan.workspace // (4 * pitch), 1)))
+        k = plan.count(step.rank)
+        chunk = ceil_div(points, ceil_div(points, max(plan.workspace // (4 * (pitch + k)), 1)))
         plan.reserve("logits", chunk * pitch)
+        plan.reserve("winners", chunk * k)
     capacity = plan.capacity(binary) * config.waves
     plan.reserve("faults", capacity)
     group, tiles = plan.number(units.group), plan.count(units.tile)
@@ -82,9 +84,7 @@ class _Logits:
         return scope
 
     def _tile(self, scope: Scope, e: Expr, first: Axis, column: Expr) -> Value:
-        return products.tile(
-            scope, e, self.dtype, first, column, products.depth(column, self.dtype)
-        )
+        return products.tile(scope, e, self.dtype, first, column)
 
     def run(self) -> None:
         step, source, piece = self.step, self.source, self.piece
@@ -104,7 +104,8 @@ class _Logits:
             self._step(blocks, lookups)
             lookups.fetch("(tile + 1)")
         if not step.rank:
-            tiles = f"({value(piece.rows, step.key.extent)} + {self.config.keys - 1}) // {self.config.keys}"
+            width, length = value(piece.rows, step.key.extent), self.config.keys
+            tiles = f"({width} + {length - 1}) // {length}"
             first = f"tl.where({self.keys.count} > 0, {self.keys.first}, 0)"
             with source.block("if at == begin"):
                 for start, stop in ((0, first), (f"{first} + {self.keys.count}", tiles)):

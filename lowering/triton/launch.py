@@ -17,6 +17,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from compile_paged.ir.expr import Expr
 from compile_paged.ir.scalar import count, evaluate
@@ -38,7 +40,7 @@ def jit(source: Source) -> Any:
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     namespace = dict(vars(prelude))
     exec(compile(text, name, "exec"), namespace)
-    return triton.jit(namespace[source.name])
+    return (gluon if source.gluon else triton).jit(namespace[source.name])
 
 
 @dataclass
@@ -72,8 +74,8 @@ def build(source: Source, odd: Iterable[int], round_sizes: Iterable[int]) -> Bin
     if hardware.backend == "cuda":
         options["enable_reflect_ftz"] = not source.exact
     target = GPUTarget(hardware.backend, hardware.arch, hardware.warp)
-    compiled = triton.compile(ASTSource(function, signature, attrs=hints), target, options)
-    return Binary(source, function, compiled)
+    tree = (GluonASTSource if source.gluon else ASTSource)(function, signature, attrs=hints)
+    return Binary(source, function, triton.compile(tree, target, options))
 
 
 @dataclass

@@ -56,9 +56,9 @@ def end(source: Source) -> None:
     source.emit("tl.store(record, split_unit)\ntl.store(record + 1, split_into)")
 
 
-def finish(tile: Tile, step: Attention, config: AttentionConfig) -> None:
+def finish(tile: Tile, step: Attention, config: AttentionConfig, axis: Axis) -> None:
     """Takes `row_peak`, each `row_sum` and `row_mixed` of a piece."""
-    source, axis = tile.scope.source, Axis("row", config.rows)
+    source = tile.scope.source
     if not config.balanced:
         _outputs(tile.rows(axis), step, axis)
         return
@@ -69,14 +69,15 @@ def finish(tile: Tile, step: Attention, config: AttentionConfig) -> None:
             source.emit("split_unit = unit\nsplit_into = (end - 1) // quota - begin // quota + 1")
         names = _statistics(step)
         source.emit(f"""
-            line = (2 * tl.program_id(0) + (at == begin).to(tl.int32)) * {config.rows} + {axis.lanes}
+            slot = 2 * tl.program_id(0) + (at == begin).to(tl.int32)
+            line = slot * {config.rows} + {axis.lanes}
             present = {axis.lanes} < {tile.count}
         """)
         for i, name in enumerate(names):
             place = f"{source.region('statistics', FLOAT)} + line * {len(names)} + {i}"
             source.emit(f"tl.store({place}, row_{name}, present)")
         if step.feature:
-            place = f"line * {width(step)} + tl.arange(0, {width(step)})[None, :]"
+            place = f"line * {width(step)} + {axis.beside('feature', width(step)).lanes}"
             source.emit(
                 f"tl.store({source.region('partials', FLOAT)} + {place}, row_mixed, present)"
             )
@@ -89,7 +90,7 @@ def _outputs(rows: Scope, step: Attention, axis: Axis) -> None:
     for output in step.outputs:
         scope, axes = rows.child(), [axis]
         if output.columns:
-            axes.append(Axis("feature", width(step), dim=1))
+            axes.append(axis.beside("feature", width(step)))
             printer.lay(scope, output.columns[0], axes[1])
             scope.bind(MIXED, "row_mixed", *axes)
         printer.store(scope, output, *axes)

@@ -3,6 +3,8 @@
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl  # noqa: F401
+from triton.experimental.gluon.language.nvidia import hopper  # noqa: F401
 from triton.language.extra import libdevice  # noqa: F401
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -169,8 +171,8 @@ def encode_fp8(
     half = (1 << (22 - MANTISSA)) - 1 + ((bits >> (23 - MANTISSA)) & 1)
     normal = (bits - ((127 - BIAS) << 23) + half) >> (23 - MANTISSA)
     # Adding a float whose last place is the least subnormal makes the adder do the rounding.
-    anchor = tl.full([], (151 - BIAS - MANTISSA) << 23, tl.int32)
-    tiny = to_bits(from_bits(bits) + from_bits(anchor)) - anchor
+    tiny = to_bits(from_bits(bits) + (1 << (24 - BIAS - MANTISSA)))
+    tiny -= (151 - BIAS - MANTISSA) << 23
     code = tl.where(bits < ((128 - BIAS) << 23), tiny, normal)
     code = tl.where(code > TOP, OVERFLOW, code)
     sign = (to_bits(x) >> 24) & 128

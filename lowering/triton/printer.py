@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 
 from compile_paged.ir import algebra
-from compile_paged.ir.expr import BOOL, FLOAT, INT, Expr, const, exact_in, var
-from compile_paged.ir.scalar import count
+from compile_paged.ir.expr import BOOL, FLOAT, INT, Expr, const, exact_in, find, var
+from compile_paged.ir.scalar import count, transform
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.triton import formats, ranges
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
@@ -71,9 +71,10 @@ def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis) -> Value:
     if e.op == "load" and hardware.converts(e.dtype) and not hardware.interpreted:
         raw = _raw(scope, e)
         if raw.axes == set(axes):
-            return scope.let(
-                raw.text if e.dtype == dtype else narrowed(scope, raw.text, dtype), dtype, raw
-            )
+            # NVIDIA's direct conversion to bfloat16 runs at a quarter of the rate of these two.
+            via = ".to(tl.float32)" * (dtype == torch.bfloat16)
+            text = raw.text if e.dtype == dtype else narrowed(scope, raw.text + via, dtype)
+            return scope.let(text, dtype, raw)
     if e.op == "cast" and e.dtype == dtype:
         e = e.args[0]
     x = whole(scope, _as(scope, value(scope, e), FLOAT), *axes)
@@ -116,7 +117,7 @@ def prepare(scope: Scope, output: Store, *axes: Axis) -> tuple[Value, Value]:
     """Where a store goes and what it writes, with its bad indices reported."""
     x = held(scope, output.value, output.dtype)
     target = whole(scope, address(scope, output.buffer, output.address, output.dtype), *axes)
-    scope.report((target, x), *axes)
+    scope.report((target, x), *axes[:1])
     return target, x
 
 
@@ -146,13 +147,16 @@ def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Val
     return pointer
 
 
-def lay(scope: Scope, v: Expr, axis: Axis, start: str = "") -> None:
+def lay(scope: Scope, v: Expr, axis: Axis, start: str = "", kind: torch.dtype = I32) -> None:
     """Run the var along an axis, guarding the lanes past its extent."""
-    lanes = scope.bind(v, f"{start} + {axis.lanes}" if start else axis.lanes, axis)
+    text = f"{start} + {axis.lanes}" if start else axis.lanes
+    lanes = scope.bind(v, text, axis, kind=kind)
     if v.extent.op != "const" or (
         v.extent.attr % axis.length if start else v.extent.attr < axis.length
     ):
         scope.guard(scope.let(f"{lanes} < {value(scope, v.extent)}", BOOL, lanes))
+        if axis.dim:  # a mask that is alike over 16 lanes lets accesses be vectors
+            scope.source.strides.update(e.attr[0] for e in find("size", v.extent))
 
 
 def unflatten(scope: Scope, flat: Value, variables: Sequence[Expr]) -> None:
@@ -161,6 +165,15 @@ def unflatten(scope: Scope, flat: Value, variables: Sequence[Expr]) -> None:
     scope.known[point] = flat
     digits = algebra.unflatten(point, [v.extent for v in variables])
     scope.known.update({v: value(scope, d) for v, d in zip(variables, digits, strict=True)})
+
+
+def flattened(output: Store) -> Store:
+    """The same store with one column, so that a run of memory is a run of lanes."""
+    flat = var("column", count(output.columns))
+    digits = algebra.unflatten(flat, [v.extent for v in output.columns])
+    rewrite = transform(dict(zip(output.columns, digits, strict=True)).get)
+    place, x = rewrite(output.address), rewrite(output.value)
+    return replace(output, address=place, value=x, columns=(flat,))
 
 
 def hoist(scope: Scope, roots: Iterable[Expr]) -> None:
@@ -194,13 +207,13 @@ def _alike(scope: Scope, operands: Sequence[Expr], least: torch.dtype = I32) -> 
 
 
 def _const(scope: Scope, e: Expr) -> Value:
-    kind = _kind(scope, e)
+    kind, full = _kind(scope, e), scope.source.full
     if kind == BOOL:
-        return scope.let(f"tl.full([], {int(e.attr)}, tl.int1)", kind)
+        return scope.let(full([], int(e.attr), "int1"), kind)
     if e.attr == 0 and math.copysign(1, e.attr) < 0:  # tl.full drops the sign
-        return scope.let("from_bits(tl.full([], -(1 << 31), tl.int32))", kind)
+        return scope.let(f"from_bits({full([], -(1 << 31), 'int32')})", kind)
     text = repr(e.attr) if math.isfinite(e.attr) else f"float('{e.attr}')"
-    return scope.let(f"tl.full([], {text}, tl.{formats.NAMES[kind][0]})", kind)
+    return scope.let(full([], text, formats.NAMES[kind][0]), kind)
 
 
 def _size(scope: Scope, e: Expr) -> Value:

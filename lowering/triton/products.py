@@ -44,14 +44,24 @@ def parts(dot: Dot, dtype: torch.dtype) -> list[Dot]:
     return found
 
 
-def tile(
-    outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr, length: int
-) -> Value:
-    """`e` with `first` down the tile and the var `column` across it."""
-    axis = Axis(str(column.attr), length, dim=1)
+def across(
+    outer: Scope, e: Expr, first: Axis, column: Expr, length: int, start: str = ""
+) -> tuple[Scope, Axis]:
+    """A scope for a tile of `e`, with `first` down it and the var `column` across it."""
+    axis = first.beside(str(column.attr), length)
     printer.hoist(outer, [e])
     scope = outer.child()
-    printer.lay(scope, column, axis)
+    printer.lay(scope, column, axis, start)
+    return scope, axis
+
+
+def tile(outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr) -> Value:
+    """An operand that holds the whole of `column`."""
+    scope, axis = across(outer, e, first, column, depth(column, dtype))
+    return operand(scope, e, dtype, first, axis)
+
+
+def operand(scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, axis: Axis) -> Value:
     x = printer.operand(scope, e, dtype, first, axis)
     scope.report([x], first)
     return x

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from compile_paged.ir import scalar
-from compile_paged.ir.expr import BOOL, INT, TRUE, Expr, find, var
+from compile_paged.ir.expr import BOOL, INT, TRUE, Expr, find
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
 from compile_paged.lowering.triton import printer, tuning
 from compile_paged.lowering.triton.launch import Plan
@@ -132,9 +132,14 @@ class _Nest:
                 printer.write(inner, target, x)
 
     def _prepare(self, rows: Scope, row: Value, j: int, phase: str) -> tuple[Scope, Value, Value]:
-        store, scope = self.nest.stores[j], rows.child()
+        store, scope = printer.flattened(self.nest.stores[j]), rows.child()
         axis = Axis("column", self.config.columns[j], dim=1)
-        self._columns(scope, store, axis)
+        whole = _one_chunk(self.nest.stores, self.config.columns)
+        start = "" if whole else f"{self.chunk} * {axis.length}"
+        printer.lay(scope, store.columns[0], axis, start, self.kind if start else I32)
+        if start:  # the stores of a nest may differ in their number of chunks
+            count = value(scope, store.columns[0].extent)
+            scope.guard(scope.let(f"{start} < {count}", BOOL))
         if phase == "both":
             target, x = printer.prepare(scope, store, self.axis, axis)
             rows.adopt(scope)
@@ -148,18 +153,6 @@ class _Nest:
         # Of `x` only the checks are kept, so its loads of the cache are dead code.
         staged = scope.let(f"tl.load({stage}, {scope.mask(stage.axes)})", store.dtype, stage)
         return scope, target, Value(staged.text, staged.kind, staged.axes, checks_of([x]))
-
-    def _columns(self, scope: Scope, store: Store, axis: Axis) -> None:
-        count = scalar.count(store.columns)
-        flat = var("column", count)
-        if _one_chunk(self.nest.stores, self.config.columns):
-            printer.lay(scope, flat, axis)
-        else:
-            column = scope.bind(
-                flat, f"{self.chunk} * {axis.length} + {axis.lanes}", axis, kind=self.kind
-            )
-            scope.guard(scope.let(f"{column} < {value(scope, count)}", BOOL, column))
-        printer.unflatten(scope, scope.known[flat], store.columns)
 
 
 def _one_chunk(stores: Sequence[Store], lengths: Sequence[int]) -> bool:

@@ -20,7 +20,6 @@ from compile_paged.lowering.triton.scope import I32, Scope
 from compile_paged.lowering.triton.source import Axis
 from compile_paged.lowering.triton.tiles import Keys, Tile, Units
 
-_SCAN = Axis("item", 128, rank=1)
 _OVERHEAD = 1  # what starting a unit costs, in key tiles
 _LEAST_SHARE = 3  # in key tiles: below this, merging costs more than splitting saves
 
@@ -91,10 +90,11 @@ def _clip(tile: Tile) -> None:
 def _walk(root: Scope, units: Units) -> Iterator[None]:
     source = root.source
     source.declare("lanes", "shares", "items", "ceiling")
+    scan = source.vector("item", 128)
 
     def costs() -> None:
         scope = root.child()
-        offset = scope.let(f"(scanned + {_SCAN.lanes}) * lanes + lane", I32, _SCAN)
+        offset = scope.let(f"(scanned + {scan.lanes}) * lanes + lane", I32, scan)
         scope.guard(scope.let(f"{offset} < units", BOOL, offset))
         cost = units.cost(scope, scope.let(f"first_unit + {offset}", I32, offset), _OVERHEAD)
         source.emit(f"costs = tl.minimum({cost}, ceiling)")
@@ -106,7 +106,7 @@ def _walk(root: Scope, units: Units) -> Iterator[None]:
     """)
     with source.block("while scanned < items"):
         costs()
-        source.emit(f"total += tl.sum(costs)\nscanned += {_SCAN.length}")
+        source.emit(f"total += tl.sum(costs)\nscanned += {scan.length}")
     source.emit(f"""
         quota = tl.maximum((total + shares - 1) // shares, {_LEAST_SHARE})
         at = tl.program_id(0) // lanes * quota
@@ -126,7 +126,7 @@ def _walk(root: Scope, units: Units) -> Iterator[None]:
             """)
             yield
             source.emit("at = end")
-        source.emit(f"passed = reached\nscanned += {_SCAN.length}")
+        source.emit(f"passed = reached\nscanned += {scan.length}")
 
 
 def balance(plan: Plan, units: Units, count: int, capacity: int) -> tuple[int, dict[str, int]]:

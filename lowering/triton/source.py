@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,21 +19,37 @@ BAD_INDEX = "compile_paged: index out of bounds"
 
 @dataclass(frozen=True)
 class Axis:
-    """One dimension of a tile, whose rank is 1 or 2."""
+    """One dimension of a tile, whose rank is 1 or 2. In Gluon, every tile names its layout."""
 
     name: str
     length: int
     dim: int = 0
     rank: int = 2
+    layout: str = ""
 
     @property
     def lanes(self) -> str:
+        if self.layout:
+            return f"gl.arange(0, {self.length}, {self._slice}){self.spread}"
         return f"tl.arange(0, {self.length}){self.spread}"
 
     @property
     def spread(self) -> str:
         """The subscript that lays a vector along this axis."""
         return "" if self.rank == 1 else ("[:, None]", "[None, :]")[self.dim]
+
+    @property
+    def _slice(self) -> str:
+        return self.layout if self.rank == 1 else f"gl.SliceLayout({1 - self.dim}, {self.layout})"
+
+    def beside(self, name: str, length: int) -> Axis:
+        """The other axis of the same tile."""
+        return Axis(name, length, 1 - self.dim, layout=self.layout)
+
+    def take(self, vector: str) -> str:
+        """A vector from any tile, laid along this axis."""
+        moved = f"gl.convert_layout({vector}, {self._slice})" if self.layout else vector
+        return moved + self.spread
 
 
 def shape(axes: Iterable[Axis]) -> list[int]:
@@ -54,7 +70,7 @@ class Source:
 
     def __init__(self, name: str, hardware: Hardware, wide: bool) -> None:
         self.name, self.hardware, self.wide = name, hardware, wide
-        self.exact = self.defers = False
+        self.exact = self.defers = self.gluon = False
         self.reduction = 1024  # elements of a row that a `reduce` takes at a time
         self.options: dict[str, Any] = {}
         self.pointers: dict[tuple[int, torch.dtype], str] = {}
@@ -86,6 +102,14 @@ class Source:
     ) -> AbstractContextManager[None]:
         over = "steps" if self.hardware.interpreted else "tl.range"
         return self.block(f"for {name} in {over}({start}, {stop}, {step}, num_stages={stages})")
+
+    def vector(self, name: str, length: int) -> Axis:
+        layout = f"gl.BlockedLayout([1], [32], [{self.options.get('num_warps')}], [0])"
+        return Axis(name, length, rank=1, layout=layout if self.gluon else "")
+
+    def full(self, axes: Collection[Axis], value: object, kind: str) -> str:
+        layout = "".join({f", {axis.layout}" for axis in axes if axis.layout})
+        return f"{'gl' if self.gluon else 'tl'}.full({shape(axes)}, {value}, tl.{kind}{layout})"
 
     def pointer(self, slot: int, dtype: torch.dtype) -> str:
         stem = "work" if slot == WORK else f"buffer{slot}"
@@ -143,7 +167,7 @@ class Source:
 
     def text(self) -> str:
         names = [*self.pointers.values(), *self.sizes.values(), *self.numbers]
-        flags = [f"    {f} = tl.full({shape(a)}, 0, tl.int1)" for a, f in self.faults.items()]
+        flags = [f"    {f} = {self.full(a, 0, 'int1')}" for a, f in self.faults.items()]
         return "\n".join([f"def {self.name}({', '.join(names)}):", *flags, *self._lines, ""])
 
 

@@ -50,9 +50,10 @@ class Units:
             token, block = scope.known[self.leader], integer(scope, self.block)
             request = self._request(scope, token)
             ahead = scope.child()
-            axis = Axis("token", self.height, rank=1)
+            axis = scope.source.vector("token", self.height)
             lanes = ahead.let(f"{token} + {axis.lanes}", I32, axis)
-            end = f"tl.minimum({token} - {token} % {block} + {block}, {value(scope, self.leader.extent)})"
+            tokens = value(scope, self.leader.extent)
+            end = f"tl.minimum({token} - {token} % {block} + {block}, {tokens})"
             inside = ahead.let(f"{lanes} < {end}", BOOL, lanes)
             ahead.guard(inside)
             same = f"{inside} & ({self._request(ahead, lanes)} == {request})"
@@ -211,15 +212,16 @@ class Keys:
         def any_row() -> None:
             inner = grid.child()
             mask = printer.whole(inner, self.live(inner, across), across, self.row_axis)
-            source.emit(f"{name} = tl.max({mask}.to(tl.int32), {self.row_axis.dim})")
+            found = f"tl.max({mask}.to(tl.int32), {self.row_axis.dim})"
+            source.emit(f"{name} = {axis.take(found)}")
 
         if self._live_by_row is TRUE:
-            source.emit(f"{name} = tl.full([{self.length}], 1, tl.int32)")
+            source.emit(f"{name} = {source.full([axis], 1, 'int32')}")
             with source.block(f"if {self.edge(tile)}"):
                 any_row()
         else:
             any_row()
-        scope.guard(scope.let(f"{name}{axis.spread} != 0", BOOL, axis))
+        scope.guard(scope.let(f"{name} != 0", BOOL, axis))
 
     def _within(self, key: Value, lo: Value, hi: Value) -> str:
         below = f"{key} < {hi}"

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from compile_paged.ir import scalar
 from compile_paged.ir.expr import FLOAT, TRUE
 from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
-from compile_paged.lowering.triton import products
+from compile_paged.lowering.triton import products, staging
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
 
@@ -25,8 +26,10 @@ class AttentionConfig:
     tf32: bool
     transposed: bool = False
     edges: bool = False  # only tiles at the edge of a range are masked
-    prefetch: bool = True  # table entries are loaded an iteration early
-    halved: bool = True  # products with an FP8 cache run in float16
+    staged: bool = False  # the loop of hopper.py
+    lagged: bool = False  # there, a tile's values are mixed during the next tile's softmax
+    early: bool = False
+    fence: bool = False
     waves: int = 1
 
 
@@ -64,9 +67,11 @@ class NestConfig:
 class ExpandConfig:
     rows: int
     columns: int
+    depth: int
     warps: int
     stages: int
     tf32: bool
+    staged: bool = False  # the rows stay in registers, and the weights stream past them
 
 
 def _tf32(plan: Plan) -> bool:
@@ -75,6 +80,14 @@ def _tf32(plan: Plan) -> bool:
 
 def _stages(plan: Plan, wanted: int) -> int:
     return wanted if plan.hardware.backend == "cuda" else min(wanted, 2)
+
+
+def _stageable(plan: Plan, step: Attention) -> bool:
+    if not (step.value and step.feature) or not 32 < step.feature.extent.attr <= 512:
+        return False
+    tiles = [(dot.k, dot.axis) for dot in step.dots] + [(step.value, step.feature)]
+    plain = step.probabilities == step.operands and step.weight is scalar.F1
+    return plain and all(staging.copyable(plan, step.operands, *tile) for tile in tiles)
 
 
 def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
@@ -104,6 +117,11 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     config = AttentionConfig(
         height, keys, warps, _stages(plan, 3), not plain, _tf32(plan), edges=height >= 64
     )
+    if height >= 64 and _stageable(plan, step):
+        staged = replace(config, staged=True, warps=8 if width == 512 else height // 16)
+        if width <= 128:
+            yield replace(staged, keys=height, lagged=True)
+        yield replace(staged, keys=64, stages=2)
     while True:
         yield config
         if config.stages > 2:
@@ -174,15 +192,13 @@ def nest(
 
 def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:
     dtype = products.product_type(step.operands, plan.hardware)
-    depth = products.depth(step.axis, dtype)
-    config = ExpandConfig(128 if depth <= 512 else 32, 64, 8, _stages(plan, 3), _tf32(plan))
+    depth = min(products.depth(step.axis, dtype), 64)
+    whole = products.depth(step.axis, dtype)
+    copyable = all(staging.copyable(plan, dtype, p.weight, step.axis) for p in step.products)
+    if copyable and 64 <= whole <= 512:
+        yield ExpandConfig(128, 64, whole, 8, 3, False, staged=True)
+    config = ExpandConfig(128, 128, depth, 8, _stages(plan, 3), _tf32(plan))
     if dtype == FLOAT:
-        config = ExpandConfig(16, 16, 4, 2, _tf32(plan))
-    while True:
-        yield config
-        if config.columns > 16:
-            config = replace(config, rows=max(config.rows // 2, 16), columns=config.columns // 2)
-        elif config.stages > 1:
-            config = replace(config, rows=16, stages=1)
-        else:
-            return
+        config = ExpandConfig(64, 64, 16, 4, 2, _tf32(plan))
+    yield config
+    yield replace(config, rows=64, columns=64, warps=4, stages=2)

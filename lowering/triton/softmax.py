@@ -1,0 +1,263 @@
+"""The online softmax over the key tiles of one piece of attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from compile_paged.ir import scalar
+from compile_paged.ir.expr import FLOAT, Expr, depends, exact_in, find
+from compile_paged.ir.spec import Attention, Dot, dot_slot
+from compile_paged.lowering.triton import merge, printer, products, schedule
+from compile_paged.lowering.triton.hardware import FP8
+from compile_paged.lowering.triton.lookups import Lookups
+from compile_paged.lowering.triton.printer import narrowed, value
+from compile_paged.lowering.triton.scope import Scope, Value
+from compile_paged.lowering.triton.source import Axis
+from compile_paged.lowering.triton.tuning import AttentionConfig
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Axes:
+    row: Axis  # of the scores
+    across: Axis  # the keys of the scores
+    query: Axis  # down a tile of queries
+    key: Axis  # down a tile of the cache
+    output: Axis  # down the results
+
+
+@dataclass
+class _Mixing:
+    """How probabilities meet values: `(p * weight) @ value`, in `halves` products of `dtype`."""
+
+    weight: Expr
+    value: Expr
+    dtype: torch.dtype
+    halves: int = 1
+
+
+def _mixing(step: Attention, operands: torch.dtype) -> _Mixing | None:
+    weight, v = step.weight, step.value
+    if v is None:
+        return None
+    if step.probabilities == FLOAT or operands.itemsize == 1:
+        # A bfloat16 pair holds p to 16 bits. Float16 lacks the range for a weight.
+        types = [torch.bfloat16] + [torch.float16] * (weight is scalar.F1)
+        exact = [t for t in types if operands != FLOAT and exact_in(v, t)]
+        return _Mixing(weight, v, exact[0], 2) if exact else _Mixing(weight, v, FLOAT)
+    if operands == torch.float16 and weight is not scalar.F1:
+        if depends(weight, step.rows):
+            return _Mixing(weight, v, FLOAT)
+        return _Mixing(scalar.F1, scalar.floating("mul", v, weight), operands)
+    return _Mixing(weight, v, operands)
+
+
+def _fp8(e: Expr) -> bool:
+    return any(exact_in(e, dtype) for dtype in FP8)
+
+
+def _gain(score: Expr) -> tuple[Expr, float] | None:
+    """(x, c) if the score is c * x for a positive c and a sum of bare products x."""
+    x, factor = score, 1.0
+    while x.op in ("mul", "truediv") and x.args[1].op == "const" and x.args[1].attr > 0:
+        x, factor = x.args[0], factor * x.args[1].attr ** (1 if x.op == "mul" else -1)
+    bare = x.op == "slot" or (x.op == "add" and all(a.op == "slot" for a in x.args))
+    return (x, factor) if bare and 1e-9 < factor <= 1 else None
+
+
+class Softmax:
+    """Leaves `row_peak` and each `row_sum` as a column, and `row_mixed` as rows by features.
+
+    Scores are rows by keys, or keys by rows when `transposed`: then a few rows fill the narrow
+    side of a tensor-core product, with no padding to its height.
+    """
+
+    @staticmethod
+    def axes_for(step: Attention, config: AttentionConfig) -> Axes:
+        row = Axis("score row", config.rows, dim=int(config.transposed))
+        down, key = Axis("row", config.rows), Axis("key", config.keys)
+        across = key if config.transposed else row.beside("score key", config.keys)
+        return Axes(row, across, down, key, down)
+
+    def __init__(
+        self, step: Attention, config: AttentionConfig, piece: schedule.Piece, axes: Axes
+    ) -> None:
+        self.step, self.config, self.piece, self.axes = step, config, piece, axes
+        self.keys, self.source = piece.keys, piece.rows.source
+        self.dtype = products.product_type(step.operands, self.source.hardware)
+        self.mixing = mixing = _mixing(step, self.dtype)
+        # FP8 becomes float16 in one instruction for two values, and bfloat16 in several for one.
+        # So q and p are moved into float16's range by powers of two, and the products run there.
+        self.halved = self.dtype == torch.bfloat16 and all(_fp8(d.k) for d in step.dots)
+        self.boost = 0
+        if self.halved:
+            self.dtype = torch.float16
+            plain = mixing and mixing.dtype != FLOAT and mixing.weight is scalar.F1
+            if mixing and plain and _fp8(mixing.value):
+                mixing.dtype, self.boost = self.dtype, 14
+        self.gain = _gain(step.score)
+        self.score = self.gain[0] if self.gain else step.score
+        self.dots = [self._parts(dot) for dot in step.dots]
+        # With few rows, sums are kept by key as well: reducing them each time would cross warps.
+        self.by_key = config.rows * config.keys <= 512 * config.warps
+        self.row_terms = [self.score, *step.sums, step.weight, step.live]
+        self.key_terms = [d.k for d in step.dots] + ([mixing.value] if mixing else [])
+
+    def run(self) -> None:
+        axes, piece = self.axes, self.piece
+        queries = self._queries()
+        self._begin(axes.row)
+        roots: dict[Axis, list[Expr]] = {axes.key: [], axes.across: []}
+        roots[axes.key] += self.key_terms
+        roots[axes.across] += self.row_terms
+        lookups = {a: Lookups(self.keys, piece.tile.scope, a, found) for a, found in roots.items()}
+        for entries in lookups.values():
+            entries.fetch(piece.start)
+        with self.source.loop("tile", piece.start, piece.stop, stages=self.config.stages):
+            self._step(queries, lookups)
+        self._conclude()
+
+    def _parts(self, dot: Dot) -> list[Dot]:
+        shared = self.mixing and self.mixing.value is dot.k
+        return [dot] if shared else products.parts(dot, self.dtype)
+
+    def _queries(self) -> list[list[Value]]:
+        down, source = self.axes.query, self.source
+        rows = self.piece.tile.rows(down)
+        dtype = torch.bfloat16 if self.halved else self.dtype
+        tiles = [[products.tile(rows, d.q, dtype, down, d.axis) for d in ds] for ds in self.dots]
+        if not self.halved:
+            return tiles
+        wide = {q: rows.let(f"{q}.to(tl.float32)", FLOAT) for qs in tiles for q in qs}
+        source.emit(f"largest = {source.full([down], 0, 'float32')}")
+        for q in wide.values():
+            source.emit(f"largest = raised(largest, tl.max(tl.abs({q}), 1, keep_dims=True))")
+        source.emit("stretch, shrink = float16_scales(largest)")
+        source.emit("shrink = tl.trans(shrink)" if self.config.transposed else "")
+        half = {q: narrowed(rows, f"({x} * stretch)", self.dtype) for q, x in wide.items()}
+        return [[rows.let(half[q], self.dtype) for q in qs] for qs in tiles]
+
+    def _begin(self, mixed_row: Axis) -> None:
+        source, row = self.source, self.axes.row
+        printer.hoist(self.piece.rows, self.row_terms)
+        printer.hoist(self.piece.tile.scope, self.key_terms)
+        source.emit(f"peak = {source.full([row], '-INF', 'float32')}")
+        for i in range(len(self.step.sums)):
+            axes = [row, self.axes.across] if self.by_key else [row]
+            source.emit(f"sum{i} = {source.full(axes, 0, 'float32')}")
+        if self.mixing:
+            axes = [mixed_row, mixed_row.beside("feature", merge.width(self.step))]
+            source.emit(f"mixed = {source.full(axes, 0, 'float32')}")
+
+    def _step(self, queries: list[list[Value]], lookups: dict[Axis, Lookups]) -> None:
+        step, keys, mixing, axes = self.step, self.keys, self.mixing, self.axes
+        flip, tf32 = self.config.transposed, self.config.tf32
+        cache = keys.along(self.piece.tile.scope, "tile", axes.key)
+        grid = keys.along(self.piece.rows, "tile", axes.across)
+        lookups[axes.key].bind(cache)
+        lookups[axes.across].bind(grid)
+        keys.needed(cache, axes.key, "tile", grid, axes.across)
+        loaded: dict[tuple[Expr, Expr, torch.dtype], Value] = {}
+
+        def cached(e: Expr, dtype: torch.dtype, column: Expr) -> Value:
+            if (e, column, dtype) not in loaded:
+                x = products.tile(cache, keys.rewrite(e), dtype, axes.key, column)
+                loaded[e, column, dtype] = x
+            return loaded[e, column, dtype]
+
+        pairs = [
+            [(q, cached(d.k, self.dtype, d.axis)) for d, q in zip(ds, qs, strict=True)]
+            for ds, qs in zip(self.dots, queries, strict=True)
+        ]
+        v = cached(mixing.value, mixing.dtype, step.feature) if mixing and step.feature else None
+        for entries in lookups.values():
+            entries.fetch("(tile + 1)")
+        for e, group in self._accumulators(pairs).items():
+            terms = [(k, f"tl.trans({q})") if flip else (q, f"tl.trans({k})") for q, k in group]
+            text = products.multiply(terms, tf32) + " * shrink" * self.halved
+            grid.bind(e, text, axes.across, axes.row)
+        halves = self._weigh(grid, self._liveness(grid))
+        if mixing:
+            mixes = [(f"tl.trans({v})", p) if flip else (p, v) for p in halves]
+            self.source.emit(f"mixed = {products.multiply(mixes, tf32, 'mixed * decay')}")
+
+    def _accumulators(self, parts: Sequence[list[T]]) -> dict[Expr, list[T]]:
+        """The parts of the dots, by what they add up to. Two that are only added share a sum."""
+        slots = [dot_slot(i) for i in range(len(parts))]
+        sums = [e for e in find("add", self.score) if set(e.args) == set(slots) and len(slots) == 2]
+        used = scalar.substitute(self.score, dict.fromkeys(sums, scalar.F0)).free
+        if sums and used.isdisjoint(slots):
+            return {e: parts[0] + parts[1] for e in sums}
+        return dict(zip(slots, parts, strict=True))
+
+    def _liveness(self, grid: Scope) -> Value | None:
+        """Guards `grid` by liveness, unless a mask on the tiles at the edges will do."""
+        step, keys = self.step, self.keys
+        score = keys.rewrite(self.score)
+        reads = [e for op in ("load", "index") for e in find(op, score) if keys.tile in e.free]
+        weighted = any(factor is not scalar.F1 for factor in (step.weight, *step.sums))
+        edges_only = self.config.edges and not (keys.filtered or reads or weighted)
+        return None if edges_only else keys.live(grid, self.axes.across)
+
+    def _weigh(self, grid: Scope, live: Value | None) -> list[str]:
+        """From the dots to the sums, and the operands that add up to each key's share."""
+        source, keys, mixing = self.source, self.keys, self.mixing
+        across, row = self.axes.across, self.axes.row
+        x = printer.whole(grid, value(grid, keys.rewrite(self.score)), across, row)
+        grid.report([x], across, row)
+        source.emit(f"scores = tl.where({live}, {x}, -INF)" if live else f"scores = {x}")
+        if not live:
+            with source.block(f"if {keys.edge('tile')}"):
+                source.emit(f"scores = tl.where({keys.live(grid.child(), across)}, scores, -INF)")
+        self._rescale()
+
+        def weighted(factor: Expr) -> str:
+            if factor is scalar.F1:
+                return "p"
+            x = value(grid, keys.rewrite(factor))
+            grid.report([x], across, row)
+            return f"tl.where({live}, p * {x}, 0.0)"
+
+        for i, factor in enumerate(self.step.sums):
+            term = weighted(factor)
+            term = term if self.by_key else f"tl.sum({term}, {across.dim}, keep_dims=True)"
+            source.emit(f"sum{i} = sum{i} * decay + {term}")
+        if not mixing:
+            return []
+        boost = f" * {2.0**self.boost}" if self.boost else ""
+        source.emit(f"share = {weighted(mixing.weight)}{boost}")
+        high = grid.let(narrowed(grid, "share", mixing.dtype), mixing.dtype).text
+        low = narrowed(grid, f"(share - {high}.to(tl.float32))", mixing.dtype)
+        return [high, low][: mixing.halves]
+
+    def _rescale(self) -> None:
+        """Leaves `p`, and the `decay` of what came before. A gain puts `peak` in base 2."""
+        top = f"tl.max(scores, {self.axes.across.dim}, keep_dims=True)"
+        if self.gain:
+            gain = self.gain[1] / math.log(2)
+            top, exponent, decay = f"{top} * {gain}", f"scores * {gain} - shift", "peak - shift"
+        else:
+            exponent, decay = "(scores - shift) * LOG2E", "(peak - shift) * LOG2E"
+        self.source.emit(f"""
+            top = raised(peak, {top})
+            shift = tl.where(top == -INF, 0.0, top)
+            p = tl.exp2({exponent})
+            decay = tl.exp2({decay})
+            peak = top
+        """)
+
+    def _conclude(self) -> None:
+        source, along, down = self.source, self.axes.across.dim, self.axes.output
+        source.emit(f"row_peak = {down.take(f'tl.max(peak, {along})')}{' * LN2' * bool(self.gain)}")
+        for i in range(len(self.step.sums)):
+            source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, {along})')}")
+        if self.mixing:
+            boost = f" * {2.0**-self.boost}" if self.boost else ""
+            mixed = "tl.trans(mixed)" if self.config.transposed else "mixed"
+            source.emit(f"row_mixed = {mixed}{boost}")

@@ -1,0 +1,61 @@
+"""Every Triton skeleton compiles for NVIDIA and AMD GPUs, and fits their shared memory.
+
+No GPU is needed. Each runs this file in a process of its own, where Triton is not interpreted.
+`python tests/test_triton_build.py H100 --all` compiles every case of test_triton.py.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import test_triton
+
+from compile_paged.lowering import triton as target
+from compile_paged.lowering.triton import hardware, launch
+
+CASES = test_triton.CASES | test_triton.GPU_CASES
+CASES["top-k"] = lambda: test_triton.indexer(20, 50, keys=700, rows=4)
+CHOSEN = ("bfloat16", "fnuz", "long prefill", "packed latent", "top-k", "deep expansion")
+CHOSEN += ("fp8 write", "fnuz write", "staged copies")
+SKELETONS = {"attention", "merge", "indexer", "topk", "expand", "scatter", "check"}
+
+
+def kernels(gpu, name):
+    call, step, *_ = CASES[name]()
+    plan = launch.Plan(launch.Variants(gpu, "compile"), call.sizes, 1 << 28)
+    target.planner(step)(plan)
+    for binary, *_ in plan.launches:
+        code = binary.compiled.asm["ptx" if gpu.backend == "cuda" else "amdgcn"]
+        yield {
+            "case": name,
+            "skeleton": binary.source.name.removeprefix("paged_"),
+            "shared": binary.shared,
+            "tensor cores": any(word in code for word in ("mma.sync", "wgmma", "v_mfma")),
+            "gluon": binary.source.gluon,
+        }
+
+
+@pytest.mark.parametrize("gpu", ["H100", "MI300", "MI355"], ids=["sm_90", "gfx942", "gfx950"])
+def test_every_skeleton_compiles(gpu):
+    root = str(Path(__file__).parents[1])
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}
+    done = subprocess.run(
+        [sys.executable, __file__, gpu], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    built = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {kernel["skeleton"] for kernel in built} == SKELETONS
+    for kernel in built:
+        assert kernel["shared"] <= getattr(hardware, gpu).shared, kernel
+        multiplies = kernel["skeleton"] in ("attention", "indexer", "expand")
+        assert kernel["tensor cores"] == multiplies, kernel
+        assert gpu == "H100" or not kernel["gluon"], kernel
+
+
+if __name__ == "__main__":
+    for name in CASES if "--all" in sys.argv else sys.argv[2:] or CHOSEN:
+        for kernel in kernels(getattr(hardware, sys.argv[1]), name):
+            print(json.dumps(kernel), flush=True)
