@@ -11,8 +11,10 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from compile_paged import ops
+from compile_paged.reinplacing import Corrections
 
 Runner = Callable[..., Any]
 
@@ -40,6 +42,9 @@ def without_autocast(run: Runner) -> Runner:
 
 
 def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
+    hook = "post_grad_custom_post_pass"
+    given = patches.get(hook, getattr(torch._inductor.config, hook))
+    patches = patches | {hook: Corrections(list(filter(None, tree_leaves(given))))}
     return compile_fx(gm, list(inputs), config_patches=patches)  # type: ignore[return-value]
 
 
