@@ -14,12 +14,11 @@ from torch.fx import GraphModule
 from compile_paged import compiler, lowering
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
+from compile_paged.passes.decline import Decline
+from compile_paged.report import NotFusedError
 
 log = logging.getLogger("compile_paged")
-
-
-class NotFusedError(RuntimeError):
-    """Raised under `strict` for a near miss."""
+listeners: list[Callable[[Compilation], None]] = []  # each is told of every graph
 
 
 def backend(
@@ -37,6 +36,7 @@ def build(
 ) -> tuple[Callable[..., Any], Compilation]:
     """Without `optimise`, whatever is not fused runs op by op."""
     from compile_paged import handover  # slow to import
+    from compile_paged.debug import publish, verify
 
     devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda d: d.type != "cpu")
@@ -45,15 +45,18 @@ def build(
         _warn_once(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
         optimise = False
     optimise &= device.type != "meta"
+    if options.dump_dir:
+        publish.require_writable(options.dump_dir)
+    run = None
     try:
         done = compiler.rewrite(gm, inputs, options)
-        if options.strict and done.report.misses:
-            raise NotFusedError("\n".join(map(str, done.report.misses)))
-        run = None
-        if done.rewritten:
-            run = handover.runner(
-                done.rewritten, inputs, device, options, rewritten=True, optimise=optimise
-            )
+        if done.rewritten and not (options.strict and done.refusals):
+            if options.verify:
+                run = verify.runner(done)
+            else:
+                run = handover.runner(
+                    done.rewritten, inputs, device, options, rewritten=True, optimise=optimise
+                )
     except RestartAnalysis:
         raise
     except Exception as error:
@@ -63,10 +66,17 @@ def build(
             f"backend 'paged' failed, and leaves this graph unfused: {error!r}", stacklevel=1
         )
         log.debug("the failure", exc_info=True)
-        done, run = Compilation(gm), None
-    if run is None:
+        advice = "this is a bug in compile_paged; `strict` shows its traceback"
+        done = Compilation(gm).refuse(Decline(f"the backend failed: {error!r}", advice=advice))
+    is_refused = options.strict and done.refusals
+    if run is None and not is_refused:
         run = handover.runner(gm, inputs, device, options, rewritten=False, optimise=optimise)
-    log.info("%s", done.report.summary())
+    # The next compiler may restart the trace, so only now is this the graph that will run.
+    publish.publish(done, options.dump_dir)
+    for listener in listeners:
+        listener(done)
+    if run is None:
+        raise NotFusedError("\n".join(["", *dict.fromkeys(map(str, done.report.misses))]))
     return run, done
 
 

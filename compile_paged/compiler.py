@@ -14,13 +14,15 @@ import torch
 from torch.fx import GraphModule
 
 from compile_paged import lowering
+from compile_paged.debug import findings
 from compile_paged.options import Options
 from compile_paged.passes import nodes, pipeline, trace
-from compile_paged.passes.decline import Decline, source_of
+from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Fusion, Scratch
+from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.rewrite import emit, prune
 from compile_paged.passes.rewrite.calls import OpCall
-from compile_paged.report import Match, Miss, Report
+from compile_paged.report import Report
 
 
 @dataclass
@@ -29,7 +31,29 @@ class Compilation:
     traced: GraphModule | None = None
     plan: pipeline.Plan | None = None
     rewritten: GraphModule | None = None  # None when the original graph is the one to run
-    report: Report = field(default_factory=Report)
+    refusals: list[Refusal] = field(default_factory=list)
+    fusions: list[Fusion] = field(default_factory=list)  # those whose ops are in `rewritten`
+    declined: dict[Fusion, dict[str, str]] = field(default_factory=dict)
+    kept: set[int] = field(default_factory=set)  # the ids of the example values still computed
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """Made on demand, so that a compilation nobody looks at pays nothing for it."""
+        return findings.report(self)
+
+    def written_inputs(self) -> list[int]:
+        """The positions of the arguments that the graph changes."""
+        if self.plan is None:
+            return []
+        inputs = enumerate(self.plan.scene.graph.find_nodes(op="placeholder"))
+        return [i for i, x in inputs if nodes.is_tensor(x) and self.plan.scene.memory.writes(x)]
+
+    def refuse(self, why: Decline) -> Compilation:
+        """Leave the whole graph alone."""
+        graph = self.original.graph
+        first = next((n for n in graph.nodes if n.op.startswith("call")), graph.output_node())
+        self.refusals.append(Refusal("graph", first, why))
+        return self
 
 
 @functools.cache
@@ -40,7 +64,7 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest()
 
 
-def _device(fusion: Fusion) -> torch.device:
+def device_of(fusion: Fusion) -> torch.device:
     return torch.utils._pytree.tree_leaves(nodes.value(fusion.replaces[0]))[0].device  # type: ignore[no-any-return]
 
 
@@ -52,11 +76,7 @@ def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, s
     call.program = dataclasses.replace(
         call.program, targets=targets, workspace=options.workspace_mib << 20
     )
-    return chosen[0][1]
-
-
-def _miss(kind: str, root: torch.fx.Node, why: Decline) -> Miss:
-    return Miss(kind, why.reason, source_of(why.node or root), why.advice)
+    return chosen[findings.principal(call.program.steps)][1]
 
 
 def rewrite(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compilation:
@@ -64,39 +84,29 @@ def rewrite(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compila
     try:
         result.traced = trace.trace(gm, inputs)
     except Decline as why:
-        first = next((n for n in gm.graph.nodes if n.op.startswith("call")), gm.graph.output_node())
-        result.report.misses.append(_miss("graph", first, why))
-        return result
+        return result.refuse(why)
     plan = result.plan = pipeline.plan(result.traced.graph)
-    result.report.misses += [_miss(r.kind, r.root, r.why) for r in plan.refusals]
+    result.refusals += plan.refusals
     if trace.needs_gradients(gm, plan.scene.memory):
-        why = Decline(
+        unfit = Decline(
             "the graph needs gradients, and fused ops have none",
             advice="call it under `torch.no_grad()` or `torch.inference_mode()`",
         )
-        result.report.misses += [_miss(f.kind, f.anchor, why) for f in plan.fusions]
+        result.refusals += [Refusal(f.kind, f.anchor, unfit) for f in plan.fusions]
         return result
     if not plan.fusions:
         return result
-    declined = {}
     for fusion in plan.fusions:
         call = plan.calls[fusion]
-        declined[fusion] = _assign(call, _device(fusion), options)
+        result.declined[fusion] = _assign(call, device_of(fusion), options)
         for name in call.inputs:
             if isinstance(name, Scratch):
-                _assign(plan.calls[name], _device(fusion), options)
+                _assign(plan.calls[name], device_of(fusion), options)
     graph = emit.emit(plan.scene, plan.order, plan.calls)
     prune.prune(graph)
     plan.scene.sizes.install_guards()
     result.rewritten = trace.module(gm, result.traced, graph, source_hash())
-    for fusion in dict.fromkeys(n.meta["fusion"] for n in graph.nodes if "fusion" in n.meta):
-        program, parts = plan.calls[fusion].program, fusion.parts or [fusion]
-        if plan.calls[fusion].written:  # one launch is one match of each kind in it
-            parts = list({part.kind: part for part in reversed(parts)}.values())
-        for part in parts:
-            where = source_of(part.anchor)
-            match = Match(
-                part.kind, program.targets[0], where, program.steps[0], program, declined[fusion]
-            )
-            result.report.matches.append(match)
+    result.fusions += dict.fromkeys(n.meta["fusion"] for n in graph.nodes if "fusion" in n.meta)
+    result.kept = {id(nodes.value(n)) for n in graph.nodes if nodes.name(n) != "empty_strided"}
+    result.refusals += findings.survivors(result)
     return result

@@ -2,15 +2,39 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
 from compile_paged import backend
+from compile_paged.compiler import Compilation
+from compile_paged.debug import breaks, isolation
 from compile_paged.options import parse
 from compile_paged.report import Report
+
+KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
+
+
+@contextlib.contextmanager
+def collecting() -> Iterator[Report]:
+    """A report on all that the backend compiles meanwhile."""
+    report = Report()
+
+    def add(done: Compilation) -> None:
+        report.matches += done.report.matches
+        report.misses += done.report.misses
+        report.graphs += 1
+
+    backend.listeners.append(add)
+    try:
+        with breaks.watching(report.graph_breaks):
+            yield report
+    finally:
+        backend.listeners.remove(add)
 
 
 def explain(
@@ -19,19 +43,56 @@ def explain(
     fullgraph: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Report]:
+    """`explain(fn)(*args)` says what `torch.compile(fn, backend="paged")(*args)` fuses.
+
+    It runs a copy of `fn` once on copies of the arguments, and does not call Inductor.
+    """
+    if not callable(fn):
+        raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
     settings = parse(None, options)
+    fn = fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
 
     def run(*args: Any, **kwargs: Any) -> Report:
-        report = Report()
+        sandbox = isolation.Sandbox()
 
-        def record(gm: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        def paged(gm: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
             runner, done = backend.build(gm, inputs, settings, optimise=False)
-            report.matches += done.report.matches
-            report.misses += done.report.misses
-            return runner
+            return sandbox.guard(runner, done.written_inputs())
 
-        args, kwargs = copy.deepcopy((args, kwargs))
-        torch.compile(fn, backend=record, dynamic=dynamic, fullgraph=fullgraph)(*args, **kwargs)
+        own, args, kwargs = sandbox.copy((fn, args, kwargs))
+        with collecting() as report, isolation.fresh_dynamo(), contextlib.closing(sandbox):
+            torch.compile(own, backend=paged, dynamic=dynamic, fullgraph=fullgraph)(*args, **kwargs)
+        return report
+
+    return run
+
+
+def assert_fuses(
+    fn: Callable[..., Any],
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    options: Mapping[str, Any] | None = None,
+    **counts: int,
+) -> Callable[..., Report]:
+    """As `explain`, but the call raises `AssertionError` unless `fn` fuses.
+
+    That means some match, no miss, and no graph break that makes a function run eagerly. `counts`
+    asks for exactly so many matches of a kind, as in `attention=30`.
+    """
+    if unknown := counts.keys() - KINDS:
+        raise ValueError(f"unknown kind {min(unknown)!r}; the kinds are {', '.join(KINDS)}")
+    explained = explain(fn, dynamic, fullgraph, options)
+
+    def run(*args: Any, **kwargs: Any) -> Report:
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        report = explained(*args, **kwargs)
+        found = Counter(match.kind for match in report.matches)
+        faults = [f"expected {n} {k}, found {found[k]}" for k, n in counts.items() if found[k] != n]
+        faults += ["nothing was fused"] * (not found)
+        faults += ["something was missed"] * bool(report.misses)
+        faults += ["a function runs eagerly"] * any(b.skips_function for b in report.graph_breaks)
+        if faults:
+            raise AssertionError(f"{'; '.join(faults)}\n\n{report}")
         return report
 
     return run

@@ -26,23 +26,23 @@ class Options:
 _OWN = [f.name for f in fields(Options) if f.name != "inductor"]
 
 
-def _unknown(what: str, given: object, known: list[str]) -> ValueError:
-    (nearest,) = difflib.get_close_matches(str(given), known, n=1, cutoff=0)
-    return ValueError(f"unknown {what} {given!r} for backend 'paged'; the nearest is {nearest!r}")
-
-
 def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"options must be a dict, not {options!r}")
     own: dict[str, Any] = {"dump_dir": os.environ.get("PAGED_DUMP_DIR") or None}
     inductor = dict(torch._inductor.list_mode_options(mode)) if mode else {}
     theirs = torch._inductor.list_options() if options else []
     for given, value in (options or {}).items():
         key = str(given).replace("-", "_")
         if key not in _OWN and key not in theirs:
-            raise _unknown("option", given, _OWN + theirs)
+            (nearest,) = difflib.get_close_matches(key, _OWN + theirs, n=1, cutoff=0)
+            raise ValueError(
+                f"unknown option {given!r} for backend 'paged'; the nearest is {nearest!r}"
+            )
         (own if key in _OWN else inductor)[key] = value
     result = Options(**own, inductor=inductor)
     if result.target not in (targets := ["auto", *lowering.NAMES]):
-        raise _unknown("target", result.target, targets)
+        raise ValueError(f"unknown target {result.target!r}; choose from {', '.join(targets)}")
     for name in ("strict", "verify"):
         if not isinstance(getattr(result, name), bool):
             raise TypeError(f"option {name!r} must be True or False, not {getattr(result, name)!r}")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from compile_paged.ir.expr import Expr
+from compile_paged.ir.expr import TRUE, Expr
+from compile_paged.ir.spec import Attention, Expand, Indexer, Nest, Scatter, Step, Store
 
 _INFIX = {
     **{"add": "+", "mul": "*", "truediv": "/", "pow": "**", "div": "//", "mod": "%", "prod": "*"},
@@ -15,13 +14,11 @@ _INFIX = {
 }
 
 
-def formula(e: Expr, buffers: Sequence[str] = (), sizes: Sequence[str] = ()) -> str:
-    """`buffers` and `sizes` name the slots of a spec."""
+Namer = Callable[[Expr], str | None]
 
-    def named(name: Any, names: Sequence[str], prefix: str) -> str:
-        if isinstance(name, int):
-            return names[name] if name < len(names) else f"{prefix}{name}"
-        return str(name)
+
+def formula(e: Expr, name: Namer = lambda e: None) -> str:
+    """`name` may give any part a text of its own."""
 
     def operand(e: Expr) -> str:
         return f"({show(e)})" if e.op in _INFIX or e.op == "sum" else show(e)
@@ -33,15 +30,16 @@ def formula(e: Expr, buffers: Sequence[str] = (), sizes: Sequence[str] = ()) -> 
         return [*text, str(e.attr[1] * sign)] if e.attr[1] * sign > 0 else text
 
     def show(e: Expr) -> str:
+        if given := name(e):
+            return given
         dtype = str(e.dtype).removeprefix("torch.")
         if e.op == "const":
             return f"{e.attr:g}" if e.is_float else str(e.attr)
         if e.op in ("var", "slot"):
             return str(e.attr)
-        if e.op == "size":
-            return named(e.attr[0], sizes, "size")
-        if e.op == "buffer":
-            return named(e.attr, buffers, "buffer")
+        if e.op in ("size", "buffer"):
+            own = e.attr[0] if e.op == "size" else e.attr
+            return f"{e.op}{own}" if isinstance(own, int) else str(own)
         if e.op == "load":
             view = "" if e.dtype == e.args[0].dtype else f".{dtype}"
             return f"{show(e.args[0])}{view}[{show(e.args[1])}]"
@@ -50,41 +48,103 @@ def formula(e: Expr, buffers: Sequence[str] = (), sizes: Sequence[str] = ()) -> 
         if e.op in ("ge", "eq", "ne") and e.args[0].op == "sum" and e.args[1].attr == 0:
             left, right = (" + ".join(side(e.args[0], sign)) or "0" for sign in (1, -1))
             return f"{left} {_INFIX[e.op]} {right}"
+        if e.op == "add" and e.args[1].op == "neg":
+            return f"{operand(e.args[0])} - {operand(e.args[1].args[0])}"
         if e.op in _INFIX:
             return f" {_INFIX[e.op]} ".join(map(operand, e.args))
         if e.op == "index":
             return f"{'wrap' if e.attr else 'check'}({show(e.args[0])}, {show(e.args[1])})"
         if e.op == "reduce":
             return f"{e.attr}({show(e.args[1])} for {show(e.args[0])} < {show(e.args[0].extent)})"
-        name = {"cast": dtype, "bitcast": f"as_{dtype}", "closed": str(e.attr)}.get(e.op, e.op)
-        return f"{name}({', '.join(map(show, e.args))})"
+        call = {"cast": dtype, "bitcast": f"as_{dtype}", "closed": str(e.attr)}.get(e.op, e.op)
+        return f"{call}({', '.join(map(show, e.args))})"
 
     return show(e)
 
 
-def describe(spec: Any, buffers: Sequence[str] = (), sizes: Sequence[str] = ()) -> str:
-    """A spec with one field to a line."""
+def describe(step: Step, buffers: Sequence[str] = ()) -> str:
+    """A step as the loops that define it. `buffers` names its buffer slots."""
 
-    def inline(x: Any) -> str:
-        if isinstance(x, tuple):
-            return ", ".join(map(inline, x))
-        if not isinstance(x, Expr):
-            return str(x).removeprefix("torch.")
-        text = formula(x, buffers, sizes)
-        return f"{text} < {inline(x.extent)}" if x.op == "var" else text
+    def name(e: Expr) -> str | None:
+        return buffers[e.attr] if buffers and e.op == "buffer" else None
 
-    def lines(x: Any, indent: str) -> list[str]:
-        out = [f"{indent}{type(x).__name__}"]
-        for field in dataclasses.fields(x):
-            value = getattr(x, field.name)
-            if value is None or value == () or value is field.default:
-                continue
-            items = value if isinstance(value, tuple) else (value,)
-            if dataclasses.is_dataclass(items[0]):
-                out.append(f"{indent}  {field.name}:")
-                out += [line for item in items for line in lines(item, indent + "    ")]
-            else:
-                out.append(f"{indent}  {field.name}: {inline(value)}")
-        return out
+    return "\n".join(_Loops(name).step(step))
 
-    return "\n".join(lines(spec, ""))
+
+class _Loops:
+    def __init__(self, name: Namer) -> None:
+        self.name = name
+
+    def text(self, template: str, *parts: Expr) -> str:
+        return template.format(*(formula(e, self.name) for e in parts))
+
+    def ranges(self, *axes: Expr) -> str:
+        return ", ".join(self.text("{} < {}", v, v.extent) for v in axes)
+
+    def loop(self, axes: Sequence[Expr], valid: Expr, body: Iterable[str]) -> Iterator[str]:
+        yield f"for {self.ranges(*axes) or 'one point'}{self.only(valid)}:"
+        yield from (f"    {line}" for line in body)
+
+    def only(self, condition: Expr) -> str:
+        return "" if condition is TRUE else self.text(" if {}", condition)
+
+    def store(self, store: Store) -> str:
+        view = "" if store.dtype == store.buffer.dtype else str(store.dtype).removeprefix("torch")
+        text = self.text("{}" + view + "[{}] = {}", store.buffer, store.address, store.value)
+        return text + (f" for {self.ranges(*store.columns)}" if store.columns else "")
+
+    def step(self, step: Step) -> Iterator[str]:
+        if isinstance(step, Scatter):
+            for nest in step.nests:
+                yield from self.loop(nest.rows, nest.valid, self.nest(nest))
+        elif isinstance(step, Expand):
+            yield from self.loop(step.rows, TRUE, self.expand(step))
+        else:
+            yield from self.loop((*step.batch, *step.rows), step.valid, self.tile(step))
+
+    def nest(self, nest: Nest) -> Iterator[str]:
+        if nest.sequence:
+            yield self.text("# in the order of {}", nest.sequence)
+        if nest.reads_first:
+            yield "# all rows read before any writes"
+        yield from map(self.store, nest.stores)
+
+    def expand(self, step: Expand) -> Iterator[str]:
+        yield self.text("row = {} for ", step.row) + self.ranges(step.axis)
+        for product in step.products:
+            yield self.text("dot0 = sum(row * {} for {})", product.weight, step.axis)
+            yield self.store(product.store)
+        yield from map(self.store, step.copies)
+
+    def tile(self, step: Attention | Indexer) -> Iterator[str]:
+        if step.runs:
+            yield self.text("request = {}", step.runs.value)
+        yield (
+            self.text("for {} in [{}, {})", step.key, step.lo, step.hi) + f"{self.only(step.live)}:"
+        )
+        for i, dot in enumerate(step.dots):
+            yield self.text("    q = {}", dot.q)
+            yield self.text("    k = {}", dot.k)
+            yield f"    dot{i} = sum(q * k for {self.ranges(dot.axis)})"
+        yield from self.softmax(step) if isinstance(step, Attention) else self.logits(step)
+        yield from map(self.store, step.outputs)
+
+    def softmax(self, step: Attention) -> Iterator[str]:
+        def total(weight: Expr, rest: str = "") -> str:
+            factor = "" if weight.op == "const" and weight.attr == 1 else self.text(" * {}", weight)
+            return f"sum(exp(s - m){factor}{rest} for {self.text('{}', step.key)})"
+
+        yield self.text("    s = {}", step.score)
+        if step.value:
+            yield self.text("    v = {}", step.value)
+        yield self.text("m = max(s for {})", step.key)
+        yield from (f"l{i} = {total(weight)}" for i, weight in enumerate(step.sums))
+        if step.value:
+            yield f"o = {total(step.weight, ' * v')}"
+
+    def logits(self, step: Indexer) -> Iterator[str]:
+        yield self.text("    heads = sum({} for ", step.term) + f"{self.ranges(step.head)})"
+        yield self.text("    logit = {}", step.logit)
+        yield self.text("logit = {} for every other {} < {}", step.fill, step.key, step.key.extent)
+        if step.rank:
+            yield self.text("logit, column = the {} best, in any order", step.rank.extent)

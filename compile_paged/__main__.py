@@ -1,0 +1,5 @@
+import sys
+
+from compile_paged.cli import main
+
+sys.exit(main())

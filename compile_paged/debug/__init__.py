@@ -1,0 +1,1 @@
+"""Ways to see into a compilation. Nothing here changes what is fused."""

@@ -1,0 +1,94 @@
+"""Send a compilation's artefacts to the log, to `TORCH_TRACE` and to `dump_dir`."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+import torch
+from torch._logging import trace_structured
+from torch._logging._internal import trace_log
+
+from compile_paged.compiler import Compilation
+from compile_paged.debug import page
+from compile_paged.debug.artefacts import Artefacts
+
+log = logging.getLogger("compile_paged")
+Folder = str | os.PathLike[str]
+
+
+def publish(done: Compilation, dump_dir: Folder | None) -> None:
+    if log.isEnabledFor(logging.INFO):
+        log.info("%s", done.report.summary())
+    is_traced = any(getattr(handler, "root_dir", None) for handler in trace_log.handlers)
+    if not (dump_dir or is_traced or log.isEnabledFor(logging.DEBUG)):
+        return
+    artefacts = Artefacts(done)
+    log.debug("%s", done.report)
+    for kernel in artefacts.kernels.values():
+        log.debug("%s on %s:\n%s", kernel.name, kernel.target, kernel.formula())
+    if is_traced:
+        _trace(artefacts)
+    if dump_dir:
+        log.info("dumped to %s", _dump(artefacts, dump_dir))
+
+
+def _trace(artefacts: Artefacts) -> None:
+    for path, text in artefacts.files().items():
+        stem, suffix = PurePosixPath(path).with_suffix(""), PurePosixPath(path).suffix
+        metadata = {
+            "name": f"compile_paged_{'_'.join(stem.parts)}",
+            "encoding": "json" if suffix == ".json" else "string",
+        }
+        trace_structured("artifact", metadata.copy, payload_fn=text)
+
+
+@contextlib.contextmanager
+def _writing(dump_dir: Folder) -> Iterator[Path]:
+    try:
+        yield Path(dump_dir).expanduser()
+    except OSError as error:
+        raise OSError(
+            f"backend 'paged' cannot write to {os.fspath(dump_dir)!r} "
+            f"(option 'dump_dir', or PAGED_DUMP_DIR): {error.strerror}"
+        ) from error
+
+
+def require_writable(dump_dir: Folder) -> None:
+    with _writing(dump_dir) as root:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+
+
+def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
+    codes = torch._guards.TracingContext.get_traced_code() or []
+    undecorated = [code for code in codes if not code.co_flags & inspect.CO_VARARGS]
+    function = next((code.co_qualname for code in undecorated or codes), "graph")
+    function = function.rpartition("<locals>.")[2]
+    texts = {path: text() for path, text in artefacts.files().items()}
+    texts["index.html"] = page.render(artefacts, function, list(texts))
+    with _writing(dump_dir) as root:
+        folder = _claim(root, re.sub(r"[^A-Za-z0-9]+", "_", function).strip("_")[:60])
+        for path, text in texts.items():
+            (folder / path).parent.mkdir(exist_ok=True)
+            (folder / path).write_text(text, encoding="utf-8", errors="backslashreplace")
+    return folder
+
+
+def _claim(root: Path, function: str) -> Path:
+    """A new folder. `mkdir` is atomic, so no two compilations get the same one."""
+    is_ranked = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = f"rank{torch.distributed.get_rank()}_" if is_ranked else ""
+    for number in itertools.count(sum(1 for _ in root.glob(f"{rank}[0-9]*"))):
+        folder = root / f"{rank}{number:03}_{function}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            break
+    return folder

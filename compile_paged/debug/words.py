@@ -1,0 +1,293 @@
+"""A fusion in the field's words, read off its addresses. Only reports depend on these guesses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from compile_paged.debug.names import Names, traced
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import TRUE, ZERO, Expr, depends, find, slot, walk
+from compile_paged.ir.formula import formula
+from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Store, Tiled
+from compile_paged.passes import nodes
+from compile_paged.passes.fusion import Scene, Scratch
+from compile_paged.passes.memory import Ref
+from compile_paged.passes.survey import Role
+from compile_paged.report import plural
+
+_MOST_NAMES = 4
+
+
+class Words:
+    def __init__(self, scene: Scene, names: Names) -> None:
+        self.scene, self.sizes, self.names = scene, scene.sizes, names
+
+    def describe(self, steps: list[Step], batched: bool) -> str:
+        """`steps` are the writes of one launch, or a single step of another kind."""
+        step = steps[0]
+        if isinstance(step, Scatter):
+            return self._scatter(steps)
+        if isinstance(step, Expand):
+            return self._expand(step)
+        facts = self._attention(step) if isinstance(step, Attention) else self._indexer(step)
+        reads = "a loop's requests share one launch" if batched else self._reads(step)
+        return f"{', '.join(facts)}; {reads}"
+
+    def unbounded(self, step: Step) -> str:
+        if not isinstance(step, Tiled) or _is_index_list(step) or _is_block_list(step):
+            return ""
+        if _is_scanned(step):
+            return "the mask is scanned on each call for its first and last live key"
+        if step.hi is not step.key.extent or step.lo is not ZERO:
+            return ""
+        if step.key in step.live.free:
+            return "the mask is tested across the whole width of the table or cache"
+        score = step.score if isinstance(step, Attention) else getattr(step, "logit", ZERO)
+        choices = (e for e in _floats(score) if e.op == "where")
+        if any(step.key in e.args[0].free and any(map(_is_fill, e.args[1:])) for e in choices):
+            return "no key can be skipped, since the fill is not known to be -1e4 or less"
+        return ""
+
+    def _number(self, e: Expr) -> str:
+        return f"{self.sizes.traced(e):.0f}".replace("nan", "?")
+
+    def _count(self, axes: Iterable[Expr]) -> int:
+        count = math.prod(self.sizes.traced(v.extent) for v in axes)
+        return 0 if math.isnan(count) else int(count)
+
+    def _attention(self, step: Attention) -> Iterator[str]:
+        kv_heads, group, queries = self._heads(step)
+        widths = [self._number(d.axis.extent) for d in step.dots]
+        if step.value is not None and step.value is step.dots[0].k:
+            yield f"MLA {plural(kv_heads * group, 'head')}, latent {'+'.join(widths)}"
+        else:
+            style = "MHA" if group == 1 else "MQA" if kv_heads == 1 else "GQA"
+            yield f"{style} {kv_heads * group}/{kv_heads}"
+            value = [self._number(step.feature.extent)] if step.feature else widths
+            yield f"head {'+'.join(widths)}" + (f" (values {value[0]})" if value != widths else "")
+        yield from self._keys(step, step.score)
+        if step.runs:
+            yield "packed batch"
+        elif queries > 1:
+            yield f"{queries} queries a request"
+        yield from _modifiers(self.scene, step)
+
+    def _indexer(self, step: Indexer) -> Iterator[str]:
+        yield plural(self._count([step.head]), "head")
+        yield f"head {'+'.join(self._number(d.axis.extent) for d in step.dots)}"
+        yield from self._keys(step, step.term, step.logit)
+        yield f"top-{self._number(step.rank.extent)}" if step.rank else "logits only"
+
+    def _dimension(self, load: Expr, axis: Expr) -> int | None:
+        """The dimension of the loaded tensor along which `axis` moves."""
+        ref, stride = load.args[0].attr, algebra.coefficient(load.args[1], axis)[0]
+        if not isinstance(ref, Ref) or stride is ZERO or not stride.static:
+            return None
+        example = nodes.value(ref.base)
+        step = self.sizes.traced(stride) * load.dtype.itemsize / example.element_size()
+        layout = zip(map(traced, example.shape), map(traced, example.stride()), strict=True)
+        return next((i for i, (n, s) in enumerate(layout) if n and s and s <= step < n * s), None)
+
+    def _heads(self, step: Tiled) -> tuple[int, int, int]:
+        """(KV heads, query heads to each, query tokens to a request)."""
+        dot = step.dots[0]
+        q, k = (_data(x, dot.axis) for x in (dot.q, dot.k))
+        masked = step.lo.free | step.hi.free | (step.live.free if step.live is not TRUE else set())
+        per_request = masked.union(*(e.free for e in find("index", dot.k)))
+        heads = [v for v in step.batch if v not in per_request]
+        kv_heads = self._count(heads)
+        if k and not find("index", k) and heads:
+            kv_heads = self._dense_heads(k, dot.axis, step.key)
+        rows = [
+            v for v in step.rows if v not in masked and not (step.runs and v is step.runs.token)
+        ]
+        if q and rows:
+            places = {v: self._dimension(q, v) for v in (*heads, *rows)}
+            shared = [v for v in rows if any(places[v] == places[h] for h in heads)]
+            has_own_axis = _shape(q)[4:] or kv_heads == 1 or len(rows) < len(step.rows)
+            rows = shared or ([max(rows, key=lambda v: places[v] or 0)] if has_own_axis else [])
+        return kv_heads, self._count(rows), self._count(v for v in step.rows if v not in rows)
+
+    def _dense_heads(self, load: Expr, axis: Expr, key: Expr) -> int:
+        """Requests and heads may have become one axis, so ask the cache's shape."""
+        known = {self._dimension(load, v) for v in (axis, key)}
+        others = [n for i, n in enumerate(_shape(load)) if i not in known]
+        return others[-1] or 1 if len(others) > 1 else 1
+
+    def _keys(self, step: Tiled, *scores: Expr) -> Iterator[str]:
+        dot = step.dots[0]
+        lookups = [e for e in find("index", dot.k) if step.key in e.free and find("load", e)]
+        pages = [e.args[1] for e in find("div", *lookups) if step.key in e.free]
+        if _is_index_list(step):
+            yield f"sparse over {self._number(step.key.extent)} listed keys"
+        if pages:
+            yield f"page {self._number(pages[0])}"
+        elif _is_block_list(step):
+            yield f"flat block list, page {self._number(step.key.extent)}"
+        elif lookups and not _is_index_list(step):
+            yield "token table"
+        elif not lookups:
+            yield "one page or cache row a request" if find("index", dot.k) else "dense cache"
+        window = algebra.sub(_unclamped(step.hi), _unclamped(step.lo))
+        if step.lo is not ZERO and window.static and not _is_scanned(step):
+            yield f"window {self._number(window)}"
+        if (data := _data(dot.k, dot.axis)) and data.dtype.itemsize == 1:
+            products = [e for e in _floats(dot.k, *scores) if e.op in ("mul", "truediv")]
+            factors = [x for e in products if not depends(e, _rows(step)) for x in e.args]
+            scales = [x for x in find("load", *factors) if x is not data and _is_scale(x)]
+            yield _format(data.dtype) + _granularity(scales, step, dot.axis)
+
+    def _reads(self, step: Tiled) -> str:
+        if _is_scanned(step):
+            return "reads keys from the mask's first live one to its last"
+        if step.lo is ZERO and step.hi is step.key.extent:
+            return "reads all keys" if step.live is TRUE else "reads the keys that the mask keeps"
+        lo, hi = (self._bound(e, step) for e in (step.lo, step.hi))
+        return f"reads keys [{lo}, {hi})" + " that the mask keeps" * (step.live is not TRUE)
+
+    def _bound(self, e: Expr, step: Tiled) -> str:
+        """Loads by name alone, and rows as the query's position `i`."""
+
+        def name(x: Expr) -> str | None:
+            if x.op == "load":
+                return self.names(x.args[0].attr)
+            if x.op == "var":
+                return "i" if x in step.rows else "b"
+            if x.op != "size":
+                return None
+            symbol = x.attr[0]
+            is_read = self.sizes.hint(symbol) is None and symbol in self.sizes.definition
+            return self.names(self.sizes.definition[symbol]) if is_read else self._number(x)
+
+        return formula(_unclamped(e), name)
+
+    def _scatter(self, steps: list[Step]) -> str:
+        nests = [nest for step in steps if isinstance(step, Scatter) for nest in step.nests]
+        stores = [store for nest in nests for store in nest.stores]
+        targets = list(dict.fromkeys(self.names(store.buffer.attr) for store in stores))
+        more = len(targets) - _MOST_NAMES
+        facts = [f"into {', '.join(targets[:_MOST_NAMES])}" + (f" and {more} more" * (more > 0))]
+        values = [store.value for store in stores]
+        if narrow := [e.dtype for e in find("cast", *values) if _quantises(e)]:
+            scale = " with scales of its own" if find("reduce", *values) else ""
+            facts.append(f"quantises to {_format(narrow[0])}{scale}")
+        elif any(_dequantises(store) for store in stores):
+            facts.append("dequantises")
+        if any(nest.valid is not TRUE for nest in nests):
+            facts.append("skips masked rows")
+        if any(nest.reads_first for nest in nests):
+            facts.append("reads before it writes")
+        count = len(steps)
+        return ", ".join(facts) + (f"; {count} writes share one launch" if count > 1 else "")
+
+    def _expand(self, step: Expand) -> str:
+        shapes = (
+            "x".join(self._number(c.extent) for c in product.store.columns)
+            for product in step.products
+        )
+        facts = [f"latent {self._number(step.axis.extent)} to {' and '.join(shapes)}"]
+        if (data := _data(step.row, step.axis)) and data.dtype.itemsize == 1:
+            facts.append(f"{_format(data.dtype)} rows")
+        return ", ".join(facts + ["copies the unprojected part"] * bool(step.copies))
+
+
+def _shape(load: Expr) -> list[int | None]:
+    ref = load.args[0].attr
+    return list(map(traced, nodes.value(ref.base).shape)) if isinstance(ref, Ref) else []
+
+
+def _floats(*roots: Expr) -> list[Expr]:
+    """The arithmetic on values, as opposed to that on addresses."""
+    return [e for e in walk(*roots) if e.is_float]
+
+
+def _data(operand: Expr, axis: Expr) -> Expr | None:
+    """The load that gives an operand its elements, as opposed to its scales."""
+    loads = [x for x in find("load", operand) if x.is_float or x.dtype.itemsize == 1]
+    along = [x for x in loads if algebra.coefficient(x.args[1], axis)[0] is not ZERO]
+    return next(iter(along or loads), None)
+
+
+def _rows(step: Tiled) -> list[Expr]:
+    return [*step.rows, *([step.head] if isinstance(step, Indexer) else [])]
+
+
+def _is_fill(e: Expr) -> bool:
+    return e.attr < 0 if e.op == "const" else not e.free
+
+
+def _is_scale(load: Expr) -> bool:
+    return load.is_float or load.dtype == torch.uint8
+
+
+def _format(dtype: torch.dtype) -> str:
+    return "FP8" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+
+
+def _granularity(scales: list[Expr], step: Tiled, axis: Expr) -> str:
+    if per_key := [x for x in scales if step.key in x.free]:
+        if depends(per_key[0], [axis]):
+            return " per group"
+        own = algebra.terms(algebra.partition(per_key[0].args[1], [step.key])[0])
+        by_page = all(f.op == "index" and find("div", f) for m in own for f in m if not f.static)
+        return " per page" if by_page else " per token"
+    return "" if not scales else " per head" if scales[0].free else " per tensor"
+
+
+def _quantises(cast: Expr) -> bool:
+    return cast.dtype.itemsize == 1 and cast.args[0].is_float and cast.dtype != torch.bool
+
+
+def _dequantises(store: Store) -> bool:
+    loads = find("load", store.value)
+    return store.dtype.itemsize > 1 and any(x.dtype.itemsize == 1 and x.is_float for x in loads)
+
+
+def _unclamped(e: Expr) -> Expr:
+    while e.op in ("min", "max") and e.args[0].static != e.args[1].static:
+        e = e.args[e.args[0].static]
+    return e
+
+
+def _is_scanned(step: Tiled) -> bool:
+    return any(isinstance(e.attr, Scratch) for e in find("buffer", step.hi))
+
+
+def _is_index_list(step: Tiled) -> bool:
+    """The keys' positions are loaded, and the mask is a test of those."""
+    addresses = set(find("load", *(d.k for d in step.dots)))
+    tested = (x for x in find("load", step.live) if step.key in x.free)
+    return any(x in addresses and not find("div", x) for x in tested)
+
+
+def _is_block_list(step: Tiled) -> bool:
+    """Each row has one page, and its sums are merged with other rows' afterwards."""
+    lookups = find("index", step.dots[0].k)
+    is_partial = not find("truediv", *(store.value for store in step.outputs))
+    one_page = bool(lookups) and not any(step.key in e.free for e in lookups)
+    return isinstance(step, Attention) and is_partial and one_page
+
+
+def _modifiers(scene: Scene, step: Attention) -> Iterator[str]:
+    arithmetic = _floats(step.score)
+    if depends(_without_loads(step.hi), step.rows):
+        yield "causal"
+    if caps := [e for e in arithmetic if e.op == "tanh"]:
+        factors = (x for e in arithmetic if e.op == "mul" and caps[0] in e.args for x in e.args)
+        yield "soft cap" + "".join(f" {formula(x)}" for x in factors if x.op == "const")
+    distances = (e for e in arithmetic if e.op == "cast" and e.args[0].is_int)
+    if any(step.key in _without_loads(e).free for e in distances):
+        yield "ALiBi"
+    results = [store.value for store in step.outputs]
+    extras = [x.args[0].attr for x in find("load", *find("exp", *results))]
+    if any(isinstance(x, Ref) and not scene.survey[x.base] & Role.STATISTIC for x in extras):
+        yield "sinks"
+    if find("log", *results):
+        yield "log-sum-exp"
+
+
+def _without_loads(e: Expr) -> Expr:
+    return scalar.substitute(e, {x: slot(f"x{i}", x.dtype) for i, x in enumerate(find("load", e))})
