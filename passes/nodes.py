@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -31,11 +32,16 @@ def name(node: Node) -> str:
     found = schema(producer(node))
     if found is None:
         return node.op if node.op != "call_function" else getattr(node.target, "__name__", "")
-    space, _, short = found.name.partition("::")
+    return _short_name(found.name, found.overload_name)
+
+
+@functools.cache
+def _short_name(full: str, overload: str) -> str:
+    space, _, short = full.partition("::")
     if short.startswith("__"):
         return short.strip("_").removeprefix("i")
     short = short.removesuffix("_")
-    if short in ("max", "min") and found.overload_name == "other":
+    if short in ("max", "min") and overload == "other":
         return f"{short}imum"
     return short if space in ("aten", "prims", "paged") else f"{space}.{short}"
 

@@ -42,6 +42,7 @@ class Sizes:
         # Equal sizes share a symbol. With a head count's, a new batch size recompiles anyway.
         self._shared: set[sympy.Symbol] = set()
         self._known: dict[sympy.Expr, Expr] = {}
+        self._shapes: dict[Node, tuple[Expr, ...]] = {}
         for node in graph.nodes:
             self._note(node)
 
@@ -81,12 +82,14 @@ class Sizes:
         """An int, a SymInt or a node that holds one."""
         x = nodes.value(x) if isinstance(x, Node) else x
         if not isinstance(x, torch.SymInt):
-            return const(int(x))
+            return algebra.lift(int(x))
         self._env = x.node.shape_env
         return self._convert(x.node.expr)
 
     def shape(self, node: Node) -> tuple[Expr, ...]:
-        return tuple(map(self.of, nodes.value(node).shape))
+        if node not in self._shapes:
+            self._shapes[node] = tuple(map(self.of, nodes.value(node).shape))
+        return self._shapes[node]
 
     def strides(self, node: Node) -> tuple[Expr, ...]:
         return tuple(map(self.of, nodes.value(node).stride()))
@@ -130,7 +133,7 @@ class Sizes:
     def _fix(self, symbols: Iterable[sympy.Symbol]) -> None:
         if new := {s: self.hint(s) for s in symbols if s not in self.fixed}:
             self.fixed |= new
-            self._known.clear()
+            self._known, self._shapes = {}, {}
             raise _Again
 
     def _backed(self, expressions: Iterable[Expr]) -> set[sympy.Symbol]:
@@ -169,7 +172,7 @@ class Sizes:
                 continue
             except Decline:
                 if self.fixed != before:
-                    self.fixed, self._known = before, {}
+                    self.fixed, self._known, self._shapes = before, {}, {}
                 raise
 
     def settled(self, e: Expr) -> Expr | None:

@@ -96,5 +96,5 @@ def test_example_fuses_around_its_collectives():
     assert run.returncode == 0, run.stdout + run.stderr
     assert "rank 0 holds [80, 9, 32] of [150, 9, 53]: equal" in run.stdout
     assert "rank 1 holds [70, 0, 21] of [150, 9, 53]: equal" in run.stdout
-    for kind in ("cache_gather", "mla_expand", "attention"):
-        assert run.stderr.count(f"1 {kind} (cpu)") == 2, run.stderr
+    for kind, graphs in (("cache_gather", 1), ("mla_expand", 1), ("attention", 2)):
+        assert run.stderr.count(f"1 {kind} (cpu)") == 2 * graphs, run.stderr

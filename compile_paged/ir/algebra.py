@@ -13,10 +13,11 @@ from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, const, make, size
 Monomial = tuple[Expr, ...]
 Poly = dict[Monomial, int]
 Interval = tuple[float, float]
+_SMALL = {n: const(n) for n in range(-8, 9)}
 
 
 def lift(x: Expr | int) -> Expr:
-    return x if isinstance(x, Expr) else const(x)
+    return x if isinstance(x, Expr) else _SMALL.get(x) or const(x)
 
 
 # Polynomials
@@ -45,7 +46,7 @@ def from_terms(poly: Poly) -> Expr:
     constant = poly.get((), 0)
     parts = [(m[0] if len(m) == 1 else make("prod", INT, m), c) for m, c in poly.items() if m and c]
     if not parts:
-        return const(constant)
+        return lift(constant)
     if len(parts) == 1 and parts[0][1] == 1 and not constant:
         return parts[0][0]
     parts.sort(key=lambda part: part[0].order)

@@ -44,6 +44,8 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     if not any(nodes.name(node) in ("cat", "copy") for node in region):
         raise Unrelated("the product is not packed with anything")
     scene.sizes.require_constant(scene.sizes.shape(root)[-1])
+    shapes = (scene.sizes.shape(x) for x in (*region, *nodes.operands(root)) if nodes.is_tensor(x))
+    scene.sizes.prefer_constant(*(n for shape in shapes for n in shape[1:][-2:]))
     writes = [w for node in outputs for w in scene.memory.writes(node)]
     for node in outputs:
         last = max(map(scene.memory.position.get, scene.memory.writes(node)), default=-1)  # type: ignore[type-var, arg-type]

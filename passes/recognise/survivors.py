@@ -59,11 +59,11 @@ def needed(what: str, node: Node, returned: bool = False) -> Decline:
 
 
 def summary(node: Node, region: Collection[Node]) -> Node | None:
-    """The first step towards `node` that made the scores smaller, as `std` does."""
+    """The first step towards `node` that is no part of an attention, such as `std` or `sort`."""
     found = None
     while inputs := [x for x in nodes.operands(node) if x in region]:
         computes = nodes.is_tensor(node) and not (parent(node) or nodes.is_pointwise(node))
-        if computes and str(nodes.value(node).shape) != str(nodes.value(inputs[0]).shape):
+        if computes and "softmax" not in nodes.name(node) and nodes.name(node) != "cat":
             found = node
         node = inputs[0]
     return found
