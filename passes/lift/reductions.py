@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from compile_paged.ir import algebra
-from compile_paged.ir.expr import BOOL, FLOAT, Expr, const
+from compile_paged.ir.expr import BOOL, FLOAT, ONE, Expr, const
 from compile_paged.ir.scalar import F0, NEG_INF, cast, compare, floating, where
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -65,7 +65,7 @@ def _reduced(call: Call) -> tuple[Expr, Body]:
 def _reduction(call: Call, index: Index) -> Expr:
     _require_float(call)
     extent, element = _reduced(call)
-    if extent.op == "const" and extent.attr == 1:
+    if extent is ONE and call.name != "sum":
         return element(index, const(0))
     return cast(call.reduce(call.name[-3:], extent, index, element), call.dtype)
 

@@ -160,6 +160,7 @@ class _Match:
                 cached = tiles.caches(self.scene, self.key, e)
                 if cached and all(find("load", a) and not find("closed", a) for a in e.args):
                     self.products.closed[e] = self.products.add(var("d0", ONE), e)
+                    self.products.refresh()
                     return scalar.substitute(body, {e: self.products.closed[e]})
         raise Unrelated("the scores are no product of queries and keys")
 

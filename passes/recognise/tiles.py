@@ -122,6 +122,9 @@ class Products:
         """Drop the products found since there were this many."""
         del self.dots[dots:]
         self.closed = dict(list(self.closed.items())[:closed])
+        self.refresh()
+
+    def refresh(self) -> None:
         self.extract = scalar.transform(self._rule)
 
     def varies(self, e: Expr) -> bool:
@@ -130,10 +133,8 @@ class Products:
     def _rule(self, e: Expr) -> Expr | None:
         if self.key not in e.free:
             return e
-        if e.op != "closed":
-            return None
-        if e in self.closed:
-            return self.closed[e]
+        if e in self.closed or e.op != "closed":
+            return self.closed.get(e)
         if is_product(e, self.key):
             axis = var(f"d{len(self.dots)}", self.lifter.extent(e))
             opened = self.lifter.open(e, axis)

@@ -7,17 +7,18 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, unify
 from compile_paged.ir.expr import Expr, const, find, size, var
-from compile_paged.ir.spec import Attention, Indexer, Nest, Scatter, Tiled
+from compile_paged.ir.spec import Attention, Indexer, Nest, Scatter, Step, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Fusion, Scene
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.recognise import overlap
+from compile_paged.passes.rewrite import ragged
 from compile_paged.passes.rewrite.schedule import Schedule
 
 MAX_MEMBERS, MAX_NESTS = 64, 256  # both end up as kernel arguments, of which a GPU takes 4 KiB
@@ -33,7 +34,7 @@ def parameter(bindings: dict[object, Expr], value: Expr, among: Sequence[Expr]) 
 
 def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
     """One spec in which `member` counts through `specs`. Rows that a member lacks are not valid."""
-    ragged: list[tuple[str, Expr]] = []
+    uneven: list[tuple[str, Expr]] = []
 
     def choose(options: Sequence[Expr]) -> Expr:
         chosen = scalar.pick(member, options)
@@ -43,11 +44,11 @@ def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
 
     def extent(variables: Sequence[Expr]) -> Expr:
         extents = [v.extent for v in variables]
-        ragged.append((variables[0].attr, choose(extents)))
+        uneven.append((variables[0].attr, choose(extents)))
         return parameter(bindings, functools.reduce(algebra.maximum, extents), extents)
 
     rolled = unify.unify(specs, choose, extent)
-    limits = [(v, limit) for name, limit in ragged for v in rolled.rows if v.attr == name]
+    limits = [(v, limit) for name, limit in uneven for v in rolled.rows if v.attr == name]
     valid = scalar.all_of(*(scalar.compare("lt", v, limit) for v, limit in limits), rolled.valid)
     return dataclasses.replace(rolled, valid=valid)
 
@@ -68,8 +69,10 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
             continue
         keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
         key = (unify.outline(fusion.steps), *(ref.base for ref in refs(*keys)))
-        if isinstance(step, Indexer):  # its dead columns are results too
-            key += (step.key, step.rank)
+        if fusion.kind == "indexer" and isinstance(step, Indexer):
+            key += (ragged.cap(step),)
+        else:  # the products around an absorbed weight write a result for every key
+            key += tuple(s.key for s in fusion.steps if isinstance(s, Indexer))
         group = latest.get(key)
         latest[key] = fusion
         if group and len(group.parts) < MAX_MEMBERS and not schedule.needs(fusion, group):
@@ -78,10 +81,24 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
                 latest[key] = merged
     for batch in schedule.order():
         if isinstance(batch, Fusion) and not batch.steps:
-            member = var("member", const(len(batch.parts)))
-            for steps in zip(*(part.steps for part in batch.parts), strict=True):
-                step = _roll(steps, member, batch.bindings)
-                batch.steps += (dataclasses.replace(step, batch=(member, *step.batch)),)
+            batch.steps = _batched(batch)
+
+
+def _batched(batch: Fusion) -> tuple[Step, ...]:
+    member = var("member", const(len(batch.parts)))
+    each: list[tuple[Any, ...]] = [part.steps for part in batch.parts]
+    lengths = [steps[0].key.extent for steps in each]
+    if batch.kind == "indexer" and len(set(lengths)) > 1:
+        width = parameter(batch.bindings, functools.reduce(algebra.maximum, lengths), lengths)
+        each = list(ragged.widened([steps[0] for steps in each], width, batch))
+    found: list[Step] = []
+    for steps in zip(*each, strict=True):
+        step = _roll(steps, member, batch.bindings)
+        if isinstance(step, Nest):
+            found.append(Scatter((dataclasses.replace(step, rows=(member, *step.rows)),)))
+        else:
+            found.append(dataclasses.replace(step, batch=(member, *step.batch)))
+    return tuple(found)
 
 
 class _Launch:
