@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
@@ -43,8 +43,18 @@ class Sizes:
         self._shared: set[sympy.Symbol] = set()
         self._known: dict[sympy.Expr, Expr] = {}
         self._shapes: dict[Node, tuple[Expr, ...]] = {}
+        self._is_one: dict[sympy.Expr, bool] = {}
         for node in graph.nodes:
             self._note(node)
+            self._note_ones(nodes.value(node))
+
+    def _note_ones(self, example: Any) -> None:
+        """An extent such as `(a - b) // 4` stays symbolic though it is 1, and broadcasts."""
+        for n in example.shape if isinstance(example, torch.Tensor) else ():
+            if isinstance(n, torch.SymInt) and (x := n.node.expr) not in self._is_one:
+                self._env = n.node.shape_env
+                hint = x.xreplace(self._env.backed_var_to_val)
+                self._is_one[x] = hint == 1 if hint.is_number else statically_known_true(n == 1)
 
     def _note(self, node: Node) -> None:
         example = nodes.value(node)
@@ -101,8 +111,8 @@ class Sizes:
 
     def _translate(self, x: sympy.Expr) -> Expr:
         kind = type(x).__name__
-        if x.is_Integer:
-            return const(int(x))
+        if x.is_Integer or self._is_one.get(x):
+            return const(int(x) if x.is_Integer else 1)
         if x.is_Symbol:
             x = self._representative(x)
             if x in self.fixed:
@@ -191,6 +201,9 @@ class Sizes:
         return scalar.evaluate(e, {s: int(v) for s, v in hints.items()})
 
     def install_guards(self) -> None:
+        for x in (x for x, is_one in self._is_one.items() if is_one):
+            if all(self.hint(symbol) is not None for symbol in x.free_symbols):
+                self._env.evaluate_expr(sympy.Eq(x, 1))
         for symbol, hint in self.fixed.items():
             if symbol.is_integer:
                 self._env.evaluate_expr(sympy.Eq(symbol, hint))

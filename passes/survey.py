@@ -34,6 +34,7 @@ NONE = Role(0)
 _EXPONENTIALS = {"_softmax", "_safe_softmax", "exp", "exp2"}
 _RECTIFIERS = {"relu", "clamp", "clamp_min", "maximum", "threshold", "where", "masked_fill"}
 _RECTIFIERS |= {"abs", "hardtanh"}
+_SMOOTH_RECTIFIERS = {"softplus", "gelu", "silu", "elu", "leaky_relu"}
 _KEEP_INPUT = {"_to_copy", "clone", "mul", "div", "cat", "repeat", "where", "masked_fill"}
 _KEEP_INPUT |= {"stack", "flip", "roll", "constant_pad_nd", "copy", "nan_to_num", "sub"}
 _KEEP_INPUT |= {"select_scatter", "slice_scatter", *nodes.INDEXED}
@@ -65,12 +66,8 @@ class Survey:
                 return NONE
             is_dense = nodes.value(self.memory.base[node]).ndim > 2
             return Role.INPUT | (Role.DENSE if is_dense else NONE) | self._filled(node)
-        if (
-            not (example.is_floating_point() or example.element_size() == 1)
-            or example.dtype == torch.bool
-        ):
-            return NONE
-        if not nodes.reads_data(node):
+        is_data = example.is_floating_point() or example.is_complex() or example.itemsize == 1
+        if not is_data or example.dtype == torch.bool or not nodes.reads_data(node):
             return NONE
         each = [self[x] for x in nodes.operands(node)]
         every = NONE
@@ -94,7 +91,8 @@ class Survey:
         if name not in _KEEP_INPUT:
             result &= ~(Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT)
         by_sign = any(nodes.name(x) in ("gt", "ge") for x in nodes.operands(node))
-        if (name in _RECTIFIERS or by_sign) and every & Role.SCORES:
+        is_smooth = name in _SMOOTH_RECTIFIERS and every & Role.PAGED
+        if (name in _RECTIFIERS or by_sign or is_smooth) and every & Role.SCORES:
             result |= Role.RECTIFIED
         if nodes.is_pointwise(node) and _is_statistic(each):
             result |= Role.STATISTIC
@@ -112,7 +110,7 @@ class Survey:
     def _product(self, node: Node, a: Role, b: Role) -> Role:
         both = a | b
         for x, y in ((a, b), (b, a)):
-            is_value = y & Role.LATENT or (y & Role.CACHED and not y & Role.SOFT)
+            is_value = y & (Role.LATENT | Role.PAGED) or (y & Role.CACHED and not y & Role.SOFT)
             if x & Role.PROBABILITIES and not y & Role.PROBABILITIES and is_value:
                 self._attends(node, both)
                 return NONE
@@ -144,7 +142,9 @@ class Survey:
                 self.indexer.append(node)
                 return Role.LOGITS
             if not role & Role.SOFT:
-                return Role.SCORES if role & (Role.INPUT | Role.GATHERED) else NONE
+                return (
+                    Role.SCORES | role & Role.PAGED if role & (Role.INPUT | Role.GATHERED) else NONE
+                )
         return role & Role.SOFT | Role.STATISTIC if role & Role.SOFT else NONE
 
 

@@ -44,8 +44,8 @@ def test_static_shapes_on_the_cpu_target(name):
     if name.startswith(("attention/", "mla/")):
         for step in (m.spec for m in report.matches if isinstance(m.spec, Attention)):
             assert name in UNBOUNDED or (step.live is TRUE and find("load", step.hi))
-            divided = {v for d in step.dots for e in find("div", d.k) for v in e.free}
-            assert not divided & set(step.batch) or step.runs, "grouped heads must share a tile"
+            quotients = [e for d in step.dots for e in find("div", d.k) if step.key not in e.free]
+            assert not any(e.free for e in quotients), "grouped heads must share a tile"
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "/loop_" not in name])

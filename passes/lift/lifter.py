@@ -296,7 +296,12 @@ class Lifter:
             )
         ref = self.memory.ref(node, self.memory.position[node] + 1)
         result = self.leaf(node, closed.args, ref)
-        self.require_current(result)
+        if self.overwriter(result):
+            raise Decline(
+                f"{nodes.label(node)} is needed in full, and is then changed in place",
+                node,
+                "normalise keys and values before the cache write, and scores out of place",
+            )
         if part:  # a mean, which the lifter divides again
             return scalar.floating("mul", result, scalar.cast(self.extent(closed), FLOAT))
         return result

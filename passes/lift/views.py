@@ -75,6 +75,8 @@ def _reinterpret(call: Call, index: Index) -> Expr:
     if parts[0].op == "load":
         source, offset = parts[0].args
         adjacent = all(p is load(source, algebra.add(offset, i), old) for i, p in enumerate(parts))
+        if adjacent and not algebra.quotient(offset, const(ratio)):
+            call.lifter.sizes.prefer_constant(*algebra.strides(offset).values())
         if adjacent and (wide := algebra.quotient(offset, const(ratio))):
             return load(source, wide, new)
     total = ZERO

@@ -162,6 +162,9 @@ class _Match:
                     self.products.closed[e] = self.products.add(var("d0", ONE), e)
                     self.products.refresh()
                     return scalar.substitute(body, {e: self.products.closed[e]})
+        tiles.require_visible(
+            self.scene, self.lifter, self.key, Role.PAGED, "scores", *find("exp", body)
+        )
         raise Unrelated("the scores are no product of queries and keys")
 
     def _mix(self, term: Term, closed: Expr) -> Expr:

@@ -27,6 +27,8 @@ def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
     if why.node and ("dropout" in why.reason or nodes.name(why.node) == "bernoulli"):
         return Decline("`dropout` is applied to the probabilities", why.node, NO_DROPOUT)
     advice = f"keep the {what} pointwise, or move this step out of the attention"
+    if why.node and nodes.is_pointwise(why.node):
+        advice = "write it with arithmetic, `exp`, `log`, `tanh` and `where`"
     if what in ("keys", "values"):
         advice = f"apply it before the {what} are written to the cache"
     return Decline(f"cannot see through the {what}: {why.reason}", why.node, why.advice or advice)

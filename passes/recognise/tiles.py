@@ -203,10 +203,10 @@ def require_cache(
 
 
 def require_visible(
-    scene: Scene, lifter: Lifter, key: Expr, role: Role, what: str, e: Expr
+    scene: Scene, lifter: Lifter, key: Expr, role: Role, what: str, *read: Expr
 ) -> None:
-    """Decline if `e` loads a tensor of that role which some operation hid from us."""
-    for ref in refs(*(x.args[0] for x in _data_loads(key, [e]))):
+    """Decline if a tensor is loaded that has this role, and that some operation hid from us."""
+    for ref in refs(*(x.args[0] for x in _data_loads(key, read))):
         found = scene.survey[ref.write or ref.base]
         if found & role and not found & Role.STATISTIC and ref.base not in scene.expanded:
             raise causes.hidden(scene, lifter, ref, what)

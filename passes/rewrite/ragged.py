@@ -41,10 +41,8 @@ def widened(steps: Sequence[Indexer], width: Expr, owner: object) -> list[tuple[
     for i, step in enumerate(steps):
         axes, length = (*step.batch, *step.rows, column), step.key.extent
         address = algebra.add(*counts[:i], algebra.flatten(axes, [v.extent for v in axes]))
-        outputs, logit = (
-            [Store(logits, FLOAT, address, LOGIT, (column,))],
-            load(logits, address, FLOAT),
-        )
+        outputs = [Store(logits, FLOAT, address, LOGIT, (column,))]
+        logit = load(logits, address, FLOAT)
         if step.rank is None:
             key = column
             taken = {step.key: key, LOGIT: logit}
