@@ -64,8 +64,7 @@ def source(step: Step, device: torch.device) -> str:
         typical[slot] = int(min(max(64, least), most))
     plan = Plan(Variants(hardware_of(device), "print"), typical, workspace=1 << 62)
     planner(step)(plan)
-    sources = [binary.source for binary, *_ in plan.launches]
-    return "\n\n".join(f"@{'gluon' if s.gluon else 'triton'}.jit\n{s.text()}" for s in sources)
+    return "\n\n".join(binary.source.text() for binary, *_ in plan.launches)
 
 
 def build(step: Step, device: torch.device, workspace: int) -> Kernel:

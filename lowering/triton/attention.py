@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from compile_paged.ir.spec import Attention
-from compile_paged.lowering.triton import merge, schedule, tuning
-from compile_paged.lowering.triton.hopper import StagedSoftmax
+from compile_paged.lowering.triton import hopper, merge, schedule, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.scope import Scope
-from compile_paged.lowering.triton.softmax import Softmax
+from compile_paged.lowering.triton.softmax import Axes, Softmax
 from compile_paged.lowering.triton.source import Source
 from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import AttentionConfig
@@ -23,24 +25,41 @@ def plan(plan: Plan, step: Attention) -> None:
     programs = count = plan.bounded(plan.count(*units.digits), "tiles of rows")
     numbers: dict[str, int] = {}
     if config.balanced:
-        capacity = plan.capacity(binary) * config.waves
+        capacity = plan.capacity(binary)
         programs, numbers = schedule.balance(plan, units, count, capacity)
         merge.reserve(plan, step, config, programs)
-    plan.reserve("faults", programs if binary.source.faults else 0)
-    plan.launch(binary, programs, first_unit=0, units=count, **numbers)
+    plan.launch_deferring(binary, programs, first_unit=0, units=count, **numbers)
     if config.balanced:
         merge.plan(plan, step, config, binary, programs, count, numbers["lanes"])
     else:
-        plan.check(binary, programs)
+        plan.check(binary)
 
 
 def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
     source.defers, source.gluon = True, config.staged
-    source.options.update(num_warps=config.warps, num_stages=config.stages)
-    units = Units(step, config.rows, config.keys, lockstep=True)
-    softmax = StagedSoftmax if config.staged else Softmax
-    axes = softmax.axes_for(step, config)
+    source.threads(config.warps, config.stages)
     source.lead()
+    if config.staged:
+        ring = hopper.ring(source, step, config)
+        softmax = partial(hopper.StagedSoftmax, ring=ring)
+        for team in range(config.teams):
+            with ring.using(team):
+                _pieces(source, step, config, hopper.axes(step, config, team), softmax)
+        with ring.filling():
+            hopper.fetch(source, step, config, ring)
+    else:
+        _pieces(source, step, config, Axes.of(config), Softmax)
+        source.leave_faults()
+
+
+def _pieces(
+    source: Source,
+    step: Attention,
+    config: AttentionConfig,
+    axes: Axes,
+    softmax: Callable[..., Softmax],
+) -> None:
+    units = Units(step, config.rows, config.keys, lockstep=True)
     if config.balanced:
         merge.begin(source)
     with schedule.pieces(Scope(source), units, axes.row, config.balanced) as piece:
@@ -48,4 +67,3 @@ def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
         merge.finish(piece.tile, step, config, axes.output)
     if config.balanced:
         merge.end(source)
-    source.leave_faults()

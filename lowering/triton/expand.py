@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from compile_paged.ir import scalar
-from compile_paged.ir.expr import BOOL, var
+from compile_paged.ir.expr import var
 from compile_paged.ir.spec import Expand, Product, Store, dot_slot
 from compile_paged.lowering.triton import printer, products, staging, tuning
 from compile_paged.lowering.triton.launch import Plan
@@ -30,22 +31,40 @@ def plan(plan: Plan, step: Expand) -> None:
     if config.staged:  # rows are costly to load, so they are shared only to fill the GPU
         turns = max(1, min(turns, plan.capacity(binary) // tiles))
     programs = tiles * turns
-    plan.reserve("faults", programs)
-    plan.launch(binary, programs, turns=turns)
-    plan.check(binary, programs)
+    plan.launch_deferring(binary, programs, turns=turns)
+    plan.check(binary)
 
 
 def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
     source.defers, source.gluon = True, config.staged
-    source.options.update(num_warps=config.warps, num_stages=config.stages)
+    source.threads(config.warps, config.stages)
     source.declare("turns")
     source.lead()
-    layout = staging.copy_layout(config.warps) if config.staged else ""
-    axis = Axis("row", config.rows, layout=layout)
-    rows = _rows(source, step, axis)
+    if not config.staged:
+        _compute(source, step, config, Axis("row", config.rows), None)
+        source.leave_faults()
+        return
+    source.filler_registers = config.registers
+    shapes, height = {0: [config.columns, config.depth]}, config.rows // config.teams
+    ring = staging.Ring(source, step.operands, shapes, config.stages, config.teams)
+    for team in range(config.teams):
+        axis = Axis("row", height, layout=staging.copy_layout(config.warps), first=team * height)
+        with ring.using(team):
+            _compute(source, step, config, axis, ring)
+    with ring.filling():
+        down = Axis("weight", config.columns, layout=staging.copy_layout(staging.FILLERS))
+        for product in step.products:
+            with _turns(scope := Scope(source), product.store, config.columns):
+                ring.fill(_lay(scope, product.store, down), down, {0: (product.weight, step.axis)})
+
+
+def _compute(
+    source: Source, step: Expand, config: ExpandConfig, axis: Axis, ring: staging.Ring | None
+) -> None:
+    rows = _rows(source, step, config, axis)
     printer.hoist(rows, [step.row])
-    if config.staged:
-        _stream(rows, axis, step, config)
+    if ring:
+        _stream(rows, axis, step, config, ring)
     else:
         for product in step.products:
             _project(rows, axis, step, product, config)
@@ -53,12 +72,11 @@ def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
         across = axis.beside("column", _COPIED)
         with _turns(rows, store, _COPIED):
             printer.store(_lay(rows, store, across), store, axis, across)
-    source.leave_faults()
 
 
-def _rows(source: Source, step: Expand, axis: Axis) -> Scope:
+def _rows(source: Source, step: Expand, config: ExpandConfig, axis: Axis) -> Scope:
     rows, flat = Scope(source), var("row", scalar.count(step.rows))
-    printer.lay(rows, flat, axis, f"tl.program_id(0) // turns * {axis.length}")
+    printer.lay(rows, flat, axis, f"tl.program_id(0) // turns * {config.rows}")
     printer.unflatten(rows, rows.known[flat], step.rows)
     return rows
 
@@ -72,9 +90,9 @@ def _turns(rows: Scope, store: Store, length: int) -> Iterator[None]:
         yield
 
 
-def _lay(outer: Scope, store: Store, axis: Axis, start: str = "column") -> Scope:
+def _lay(outer: Scope, store: Store, axis: Axis) -> Scope:
     scope, flat = outer.child(), var("column", scalar.count(store.columns))
-    printer.lay(scope, flat, axis, f"{start} // {axis.length} * {axis.length}")
+    printer.lay(scope, flat, axis, f"column // {axis.length} * {axis.length}")
     printer.unflatten(scope, scope.known[flat], store.columns)
     return scope
 
@@ -99,41 +117,24 @@ def _project(rows: Scope, axis: Axis, step: Expand, product: Product, config: Ex
         printer.store(scope, store, axis, across)
 
 
-def _stream(rows: Scope, axis: Axis, step: Expand, config: ExpandConfig) -> None:
-    """The rows stay in registers, and tiles of each weight pass through a ring of buffers."""
-    source, length, stages = rows.source, config.columns, config.stages
-    down = Axis("weight", length, layout=axis.layout)
-    summed = Axis("sum", config.rows, layout=staging.sum_layout(config.rows, length, config.warps))
+def _stream(
+    rows: Scope, axis: Axis, step: Expand, config: ExpandConfig, ring: staging.Ring
+) -> None:
+    """The rows stay in registers, and tiles of each weight pass through the ring."""
+    source, length = rows.source, config.columns
+    summed = replace(axis, layout=staging.sum_layout(axis.length, length, config.warps))
     grid, sums = (axis, axis.beside("column", length)), (summed, summed.beside("column", length))
     tile = products.tile(rows, step.row, step.operands, axis, step.axis)
     source.emit(f"held = gl.convert_layout({tile}, gl.DotOperandLayout(0, {summed.layout}, 2))")
-    sum_rows = _rows(source, step, summed)
-
-    def fetch(product: Product, ring: str, column: str) -> None:
-        scope = _lay(rows, product.store, down, column)
-        count = printer.integer(scope, scalar.count(product.store.columns))
-        scope.guard(scope.let(f"{column} < {count}", BOOL))
-        staging.copy(scope, product.weight, down, step.axis, slot(ring, column))
-        source.emit(staging.COMMIT)
-
-    def slot(ring: str, column: str) -> str:
-        return f"{ring}.index({column} // (turns * {length}) % {stages})"
-
-    for product in step.products:
-        store = product.store
-        ring = staging.allocate(source, step.operands, [stages, length, config.depth])
-        for i in range(stages - 1):
-            fetch(product, ring, f"((tl.program_id(0) % turns + {i} * turns) * {length})")
+    sum_rows = _rows(source, step, config, summed)
+    for store in (product.store for product in step.products):
         printer.hoist(sum_rows, [store.value])
         with _turns(rows, store, length):
-            staging.await_copies(source, stages - 2)
-            operands = (
-                f"held, {slot(ring, 'column')}.permute((1, 0)), {source.full(sums, 0, 'float32')}"
-            )
-            source.emit(f"product = hopper.warpgroup_mma({operands}, use_acc=False, is_async=True)")
-            fetch(product, ring, f"(column + turns * {(stages - 1) * length})")
-            scope = _lay(sum_rows, store, sums[1])
-            scope.bind(dot_slot(0), "hopper.warpgroup_mma_wait(0, deps=[product])", *sums)
+            ring.take()
+            scope, zeros = _lay(sum_rows, store, sums[1]), source.full(sums, 0, "float32")
+            operands = f"held, {ring.slot(0, back=1)}.permute((1, 0)), {zeros}"
+            scope.bind(dot_slot(0), f"hopper.warpgroup_mma({operands}, use_acc=False)", *sums)
+            ring.free(back=1)
             x = printer.whole(scope, printer.held(scope, store.value, store.dtype), *sums)
             scope.report([x], summed)
             scope = _lay(rows, store, grid[1])
@@ -141,4 +142,3 @@ def _stream(rows: Scope, axis: Axis, step: Expand, config: ExpandConfig) -> None
             scope.report([target], axis)
             moved = Value(f"gl.convert_layout({x}, {axis.layout})")
             printer.write(scope, printer.whole(scope, target, *grid), moved)
-        staging.release(source, ring)

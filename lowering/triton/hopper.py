@@ -1,98 +1,104 @@
 """The softmax loop in Gluon, for Hopper's tall tiles, where the tensor cores set the pace.
 
-Triton waits for each product before it goes on, and gives both warp groups the same scores to
-compute when there are only 64 rows. Here the copies and the products are scheduled by hand.
+Triton has the same warps copy and multiply in turn, and gives both warp groups the same scores to
+compute when there are only 64 rows. Here other warps copy, and the groups share out the columns.
 """
 
 from __future__ import annotations
 
-from compile_paged.ir.expr import BOOL, Expr
+from functools import partial
+
+from compile_paged.ir.expr import Expr
 from compile_paged.ir.spec import Attention
-from compile_paged.lowering.triton import merge, printer, products, staging
+from compile_paged.lowering.triton import merge, printer, products, schedule, staging
 from compile_paged.lowering.triton.lookups import Lookups
-from compile_paged.lowering.triton.scope import Value
-from compile_paged.lowering.triton.softmax import Axes, Softmax
-from compile_paged.lowering.triton.source import Axis
+from compile_paged.lowering.triton.scope import Scope, Value
+from compile_paged.lowering.triton.softmax import Axes, Softmax, dot_parts
+from compile_paged.lowering.triton.source import Axis, Source
+from compile_paged.lowering.triton.staging import Ring
+from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import AttentionConfig
 
 
-class StagedSoftmax(Softmax):
-    """Each tile of the cache has a ring of `stages` buffers, and tile i lies in `i % stages`."""
+def axes(step: Attention, config: AttentionConfig, team: int) -> Axes:
+    rows, keys, warps = config.rows // config.teams, config.keys, config.warps
+    down = partial(Axis, length=rows, first=team * rows)
+    row = down("score row", layout=staging.sum_layout(rows, keys, warps))
+    return Axes(
+        row=row,
+        across=row.beside("score key", keys),
+        query=down("query", layout=staging.copy_layout(warps)),
+        key=Axis("key", keys, layout=staging.copy_layout(staging.FILLERS)),
+        output=down("row", layout=staging.sum_layout(rows, merge.width(step), warps)),
+    )
 
-    @staticmethod
-    def axes_for(step: Attention, config: AttentionConfig) -> Axes:
-        copied = staging.copy_layout(config.warps)
-        scores, mixed = (
-            staging.sum_layout(config.rows, n, config.warps)
-            for n in (config.keys, merge.width(step))
-        )
-        row = Axis("score row", config.rows, layout=scores)
-        return Axes(
-            row=row,
-            across=row.beside("score key", config.keys),
-            query=Axis("query", config.rows, layout=copied),
-            key=Axis("key", config.keys, layout=copied),
-            output=Axis("row", config.rows, layout=mixed),
-        )
+
+def _tiles(step: Attention) -> list[tuple[Expr, Expr]]:
+    """The loads of the cache, each with the var that runs across its tile."""
+    assert step.value and step.feature
+    keys = [(d.k, d.axis) for parts in dot_parts(step, step.operands) for d in parts]
+    return list(dict.fromkeys([*keys, (step.value, step.feature)]))
+
+
+def ring(source: Source, step: Attention, config: AttentionConfig) -> Ring:
+    source.filler_registers = config.registers
+    shapes = {tile: [config.keys, products.depth(tile[1], step.operands)] for tile in _tiles(step)}
+    return Ring(source, step.operands, shapes, config.stages, config.teams)
+
+
+def fetch(source: Source, step: Attention, config: AttentionConfig, ring: Ring) -> None:
+    """Goes through the same pieces as the softmax, and fills the ring with their key tiles."""
+    units, down = Units(step, config.rows, config.keys, lockstep=True), axes(step, config, 0).key
+    row = down.beside("wanting row", config.rows)
+    with schedule.pieces(Scope(source), units, row, config.balanced) as piece:
+        keys, batch, loads = piece.keys, piece.tile.scope, [e for e, _ in _tiles(step)]
+        printer.hoist(batch, loads)
+        lookups = Lookups(keys, batch, down, loads)
+        lookups.fetch(piece.start)
+        with source.loop("tile", piece.start, piece.stop):
+            cache = keys.along(batch, "tile", down)
+            lookups.bind(cache)
+            keys.needed(cache, down, "tile", keys.along(piece.rows, "tile", down), down)
+            ring.fill(cache, down, {(e, v): (keys.rewrite(e), v) for e, v in _tiles(step)})
+            lookups.fetch("(tile + 1)")
+
+
+class StagedSoftmax(Softmax):
+    def __init__(
+        self,
+        step: Attention,
+        config: AttentionConfig,
+        piece: schedule.Piece,
+        axes: Axes,
+        ring: Ring,
+    ) -> None:
+        super().__init__(step, config, piece, axes)
+        self.ring = ring
 
     def run(self) -> None:
-        source, config, piece, step = self.source, self.config, self.piece, self.step
-        assert step.value and step.feature
-        self.ahead = config.stages - 1 - config.lagged
-        self.shared_rows = config.fence
-        tiles = [(d.k, d.axis) for ds in self.dots for d in ds] + [(step.value, step.feature)]
-        self.rings = {
-            (e, column): self._allocate([config.stages, config.keys, self._depth(column)])
-            for e, column in dict.fromkeys(tiles)
-        }
-        self.values = self.rings[tiles[-1]]
+        source, piece = self.source, self.piece
         self._begin(self.axes.output)
-        self.lookups = Lookups(self.keys, piece.tile.scope, self.axes.key, self.key_terms)
-        self.lookups.fetch(piece.start)
-        for i in range(self.ahead):
-            self._copy(f"({piece.start} + {i})")
         self.pairs = [
-            [
-                (self._allocate([config.rows, self._depth(d.axis)], q), self.rings[d.k, d.axis])
-                for d, q in zip(ds, qs, strict=True)
-            ]
+            [(self._share(q, d.axis), (d.k, d.axis)) for d, q in zip(ds, qs, strict=True)]
             for ds, qs in zip(self.dots, self._queries(), strict=True)
         ]
         source.emit(staging.PUBLISH)
-        if self.shared_rows:
-            source.emit(f"portions = {self._allocate([config.rows, config.keys])}")
+        if self.config.fence:
+            source.emit(
+                f"portions = {staging.allocate(source, self.dtype, [self.config.rows, self.config.keys])}"
+            )
         with source.block(f"if {piece.start} < {piece.stop}"):
-            (self._lagged if config.lagged else self._in_order)()
-        staging.release(source, *self.rings.values())
+            (self._lagged if self.config.lagged else self._in_order)()
         self._conclude()
 
-    def _depth(self, column: Expr) -> int:
-        return products.depth(column, self.dtype)
-
-    def _allocate(self, shape: list[int], initial: Value | None = None) -> str:
-        return staging.allocate(self.source, self.dtype, shape, initial)
-
-    def _copy(self, tile: str) -> None:
-        """Start to fill a tile's buffers. Keys that are not wanted become zeros."""
-        keys, axes, piece = self.keys, self.axes, self.piece
-        cache = keys.along(piece.tile.scope, tile, axes.key)
-        cache.guard(cache.let(f"{tile} < {piece.stop}", BOOL))
-        self.lookups.bind(cache)
-        keys.needed(cache, axes.key, tile, keys.along(piece.rows, tile, axes.across), axes.across)
-        for (e, column), ring in self.rings.items():
-            staging.copy(cache, keys.rewrite(e), axes.key, column, self._slot(ring, tile))
-        self.source.emit(staging.COMMIT)
-        self.lookups.fetch(f"({tile} + 1)")
-
-    def _slot(self, ring: str, tile: str) -> str:
-        return f"{ring}.index({tile} % {self.config.stages})"
+    def _share(self, queries: Value, column: Expr) -> str:
+        shape = [self.axes.row.length, products.depth(column, self.dtype)]
+        return staging.allocate(self.source, self.dtype, shape, queries)
 
     def _in_order(self) -> None:
         with self.source.loop("tile", self.piece.start, self.piece.stop):
             self._turn(mixes_previous=False)
-            self._round()
-            self._mix("tile")
-            self._await_mix()
+            self._mix_last()
 
     def _lagged(self) -> None:
         """A mix is awaited in the next turn: ptxas would move a wait above the softmax."""
@@ -105,32 +111,28 @@ class StagedSoftmax(Softmax):
             source.emit("tile = turn")
             self._await_mix()
             self._round()
+            self.ring.free(back=2, when=f"tile > {piece.start} + 1")
             self._turn(mixes_previous=True)
         self._await_mix()
-        self._round()
-        self._mix(f"({piece.stop} - 1)")
-        self._await_mix()
+        self.ring.free(back=2, when=f"{piece.stop} > {piece.start} + 1")
+        self._mix_last()
 
     def _turn(self, mixes_previous: bool) -> None:
         """Leaves a tile's `share`."""
         source, axes = self.source, self.axes
-        staging.await_copies(source, self.ahead - 1)
-        if self.config.early:
-            self._copy(f"(tile + {self.ahead})")
+        grid = self.keys.along(self.piece.rows, "tile", axes.across)
+        live = self._liveness(grid)
+        self.ring.take()
         totals = {}
         for e, pairs in self._accumulators(self.pairs).items():
             total = source.full([axes.row, axes.across], 0, "float32")
-            for i, (q, ring) in enumerate(pairs):
-                k = f"{self._slot(ring, 'tile')}.permute((1, 0))"
+            for i, (q, tile) in enumerate(pairs):
+                k = f"{self.ring.slot(tile, back=1)}.permute((1, 0))"
                 product = f"hopper.warpgroup_mma({q}, {k}, {total}, use_acc={i > 0}, is_async=True)"
                 totals[e] = total = source.fresh("product")
                 source.emit(f"{total} = {product}")
         if mixes_previous:
-            self._mix("(tile - 1)")
-        if not self.config.early:
-            self._copy(f"(tile + {self.ahead})")
-        grid = self.keys.along(self.piece.rows, "tile", axes.across)
-        live = self._liveness(grid)
+            self._mix(back=2)
         for e, total in totals.items():
             done = f"hopper.warpgroup_mma_wait({int(mixes_previous)}, deps=[{total}])"
             grid.bind(e, done, axes.across, axes.row)
@@ -138,17 +140,24 @@ class StagedSoftmax(Softmax):
 
     def _round(self) -> None:
         share = printer.narrowed(self.piece.rows, "share", self.dtype)
-        if self.shared_rows:
+        if self.config.fence:
             self.source.emit(f"portions.store({share})\n{staging.PUBLISH}")
             return
         operand = f"gl.DotOperandLayout(0, {self.axes.output.layout}, 2)"
         self.source.emit(f"portions = gl.convert_layout({share}, {operand})")
 
-    def _mix(self, tile: str) -> None:
+    def _mix(self, back: int) -> None:
+        values = self.ring.slot((self.step.value, self.step.feature), back)
         decayed = f"mixed * gl.convert_layout(decay, {self.axes.output.layout})"
-        operands = f"portions, {self._slot(self.values, tile)}, {decayed}"
+        operands = f"portions, {values}, {decayed}"
         self.source.emit(f"mixing = hopper.warpgroup_mma({operands}, is_async=True)")
 
     def _await_mix(self) -> None:
         """The product reads `portions` until it ends."""
         self.source.emit("mixed, portions = hopper.warpgroup_mma_wait(0, deps=[mixing, portions])")
+
+    def _mix_last(self) -> None:
+        self._round()
+        self._mix(back=1)
+        self._await_mix()
+        self.ring.free(back=1)

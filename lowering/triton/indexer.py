@@ -29,8 +29,7 @@ def plan(plan: Plan, step: Indexer) -> None:
         chunk = ceil_div(points, ceil_div(points, max(plan.workspace // (4 * (pitch + k)), 1)))
         plan.reserve("logits", chunk * pitch)
         plan.reserve("winners", chunk * k)
-    capacity = plan.capacity(binary) * config.waves
-    plan.reserve("faults", capacity)
+    capacity = plan.capacity(binary)
     group, tiles = plan.number(units.group), plan.count(units.tile)
     for first in range(0, points, chunk):
         count = min(chunk, points - first)
@@ -41,20 +40,21 @@ def plan(plan: Plan, step: Indexer) -> None:
         span = ends[1] + 1 - first_unit
         programs, numbers = schedule.balance(plan, units, span, capacity)
         window = {"first_point": first, "points": count, "pitch": pitch}
-        plan.launch(binary, programs, first_unit=first_unit, units=span, **window, **numbers)
+        numbers |= {"first_unit": first_unit, "units": span}
+        plan.launch_deferring(binary, programs, **window, **numbers)
         if step.rank:
             selector = plan.kernel(
-                topk.topk, step, tuning.topk(plan, width, bool(binary.source.faults))
+                topk.topk, step, tuning.topk(plan, width, bool(binary.source.reports))
             )
-            plan.launch(selector, count, reporters=programs, **window)
+            plan.launch(selector, count, **window)
         else:
-            plan.check(binary, programs)
+            plan.check(binary)
 
 
 def indexer(source: Source, step: Indexer, config: IndexerConfig) -> None:
     """Scores are keys by (row, head), so that the sum over heads stays within a few threads."""
     source.defers = True
-    source.options.update(num_warps=config.warps, num_stages=config.stages)
+    source.threads(config.warps, config.stages)
     units = Units(step, config.rows, config.keys, lockstep=False)
     row_axis = Axis("row", config.rows, dim=1)
     source.lead()

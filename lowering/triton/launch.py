@@ -17,7 +17,6 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental import gluon
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from compile_paged.ir.expr import Expr
@@ -40,7 +39,7 @@ def jit(source: Source) -> Any:
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     namespace = dict(vars(prelude))
     exec(compile(text, name, "exec"), namespace)
-    return (gluon if source.gluon else triton).jit(namespace[source.name])
+    return namespace[source.name]
 
 
 @dataclass
@@ -166,10 +165,16 @@ class Plan:
         values = (*(self.sizes[s] for s in source.sizes), *(known[n] for n in source.numbers))
         self.launches.append((binary, self.bounded(programs, "programs"), values))
 
-    def check(self, binary: Binary, programs: int) -> None:
+    def launch_deferring(self, binary: Binary, programs: int, **numbers: int) -> None:
+        """Launch a kernel whose faults the next one raises."""
+        self.regions["reporters"] = programs * binary.source.reports
+        self.reserve("faults", self.regions["reporters"])
+        self.launch(binary, programs, **numbers)
+
+    def check(self, binary: Binary) -> None:
         """Raise the faults of a kernel that no other follows."""
-        if binary.source.faults:
-            self.launch(self.kernel(check, None, None), 1, reporters=programs)
+        if binary.source.reports:
+            self.launch(self.kernel(check, None, None), 1)
 
 
 def check(source: Source, step: None, config: None) -> None:
@@ -195,7 +200,7 @@ class Launcher:
             self._planner(plan)
             return plan.scratch, [
                 (
-                    binary.compiled[programs, 1, 1]
+                    _launcher(binary.compiled, programs)
                     if binary.compiled
                     else _interpret(binary, programs),
                     [slot for slot, _ in binary.source.pointers],
@@ -214,17 +219,26 @@ class Launcher:
     def run(
         self, device: torch.device, buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]
     ) -> None:
+        if torch._C._cuda_getDevice() != device.index:
+            with torch.cuda.device(device):
+                return self.run(device, buffers, sizes)
         pointers = [b.data_ptr() for b in buffers]
         odd = tuple([slot for slot, pointer in enumerate(pointers) if pointer & 15])
         tf32 = self._float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        with torch.cuda.device(device.index):
-            scratch, launches = self._prepared(tuple(sizes), odd, tf32)
-            if scratch:
-                work = torch.empty(scratch, dtype=torch.uint8, device=device)
-                pointers.append(work.data_ptr())
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            for run, slots, values in launches:
-                run(*[pointers[slot] for slot in slots], *values, stream=stream)
+        scratch, launches = self._prepared(tuple(sizes), odd, tf32)
+        if scratch:
+            work = torch._C._dynamo.guards._empty_strided_cuda((scratch,), (1,), torch.uint8)
+            pointers.append(work.data_ptr())
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        for run, slots, values in launches:
+            run(stream, [pointers[slot] for slot in slots], values)
+
+
+def _launcher(kernel: Any, programs: int) -> Callable[..., None]:
+    """Triton's own launch, less the hooks that it looks up on every call."""
+    launch = kernel.run  # loads the binary
+    fixed = kernel.function, kernel.packed_metadata, None, None, None
+    return lambda stream, pointers, sizes: launch(programs, 1, 1, stream, *fixed, *pointers, *sizes)
 
 
 def _interpret(binary: Binary, programs: int) -> Callable[..., None]:

@@ -7,27 +7,17 @@ many pieces it has. Pieces are merged in order, so results do not depend on timi
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import torch
 
 from compile_paged.ir.expr import FLOAT
 from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
-from compile_paged.lowering.triton import printer, products
+from compile_paged.lowering.triton import printer, products, tuning
 from compile_paged.lowering.triton.launch import Binary, Plan
-from compile_paged.lowering.triton.ranges import power_of_two
+from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tiles import Tile, Units
-from compile_paged.lowering.triton.tuning import AttentionConfig
-
-
-@dataclass(frozen=True)
-class MergeConfig:
-    height: int  # of the tiles that were split
-    rows: int  # that one program merges
-    pieces: int  # that it loads at a time
-    checks: bool
+from compile_paged.lowering.triton.tuning import AttentionConfig, MergeConfig
 
 
 def width(step: Attention) -> int:
@@ -105,19 +95,15 @@ def plan(
     units: int,
     lanes: int,
 ) -> None:
-    rows = power_of_two(plan.count(*step.rows), most=tiles.rows)
-    many = programs >= 8 * units  # so that a unit is likely to be in many pieces
-    block = 1 if many else min(rows, 4)
-    pieces = max(2, min(64 if many else 16, 8192 // (block * width(step))))
-    config = MergeConfig(tiles.rows, block, pieces, bool(first.source.faults))
-    blocks = rows // block
-    binary = plan.kernel(merge, step, config)
-    plan.launch(binary, programs * blocks, blocks=blocks, lanes=lanes, reporters=programs)
+    rows = min(plan.count(*step.rows), tiles.rows)
+    config = tuning.merge(tiles.rows, rows, width(step), programs // units, first.source.reports)
+    blocks = ceil_div(rows, config.rows)
+    plan.launch(plan.kernel(merge, step, config), programs * blocks, blocks=blocks, lanes=lanes)
 
 
 def merge(source: Source, step: Attention, config: MergeConfig) -> None:
     source.declare("blocks", "lanes")
-    source.options.update(num_warps=4)
+    source.threads(config.warps)
     source.follow()
     source.emit(f"""
         owner = tl.program_id(0) // blocks
@@ -128,12 +114,10 @@ def merge(source: Source, step: Attention, config: MergeConfig) -> None:
     with source.block("if pieces > 0"):
         tile = Units(step, config.height, 0, lockstep=True).open(Scope(source), "unit")
         axis = Axis("row", config.rows)
-        source.emit(
-            f"row = tl.program_id(0) % blocks * {config.rows} + tl.arange(0, {config.rows})"
-        )
+        source.emit(f"row = tl.program_id(0) % blocks * {config.rows} + {axis.lanes}")
         with source.block(f"if tl.program_id(0) % blocks * {config.rows} < {tile.count}"):
             _combine(source, step, config, f"row < {tile.count}")
-            _outputs(tile.rows(axis, "row[:, None]"), step, axis)
+            _outputs(tile.rows(axis, "row"), step, axis)
     if config.checks:
         source.raise_faults()
 
@@ -146,27 +130,25 @@ def _combine(source: Source, step: Attention, config: MergeConfig, present: str)
     if step.feature:
         source.emit(f"row_mixed = tl.full([{config.rows}, {features}], 0, tl.float32)")
     with source.loop("merged", 0, "pieces", config.pieces):
-        source.emit(f"""
-            piece = merged + tl.arange(0, {config.pieces})[:, None, None]
-            slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
-            line = slot * {config.height} + row[None, :, None]
-            present = (piece < pieces) & ({present})[None, :, None]
-            statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
-            peak = tl.load(statistics, present, -INF)
-        """)
-        for i, name in enumerate(names[1:], 1):
-            source.emit(f"{name} = tl.load(statistics + {i}, present, 0.0)")
-        if step.feature:
-            place = f"line * {features} + tl.arange(0, {features})[None, None, :]"
-            source.emit(
-                f"mixed = tl.load({source.region('partials', FLOAT)} + {place}, present, 0.0)"
-            )
-        source.emit("""
-            top = raised(row_peak, tl.max(peak, 0))
-            shift = tl.where(top == -INF, 0.0, top)
-            factor = tl.exp(peak - shift[None, :, :])
-            decay = tl.exp(row_peak - shift)
-            row_peak = top
-        """)
+        pieces = range(config.pieces)
+        for i in pieces:  # unrolled, so that the loads overlap and no sum crosses threads
+            source.emit(f"""
+                piece = merged + {i}
+                slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
+                line = slot * {config.height} + row
+                present = (piece < pieces) & ({present})
+                statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
+            """)
+            for j, name in enumerate(names):
+                other = "-INF" if name == "peak" else 0.0
+                source.emit(f"{name}_{i} = tl.load(statistics + {j}, present, {other})")
+            if step.feature:
+                place = f"line * {features} + tl.arange(0, {features})[None, :]"
+                partials = source.region("partials", FLOAT)
+                source.emit(f"mixed_{i} = tl.load({partials} + {place}, present, 0.0)")
+        source.emit("top = row_peak\n" + "".join(f"top = raised(top, peak_{i})\n" for i in pieces))
+        source.emit("shift = tl.where(top == -INF, 0.0, top)")
         for name in names[1:] + ["mixed"] * bool(step.feature):
-            source.emit(f"row_{name} = row_{name} * decay + tl.sum({name} * factor, 0)")
+            terms = " + ".join(f"{name}_{i} * tl.exp(peak_{i} - shift)" for i in pieces)
+            source.emit(f"row_{name} = row_{name} * tl.exp(row_peak - shift) + {terms}")
+        source.emit("row_peak = top")

@@ -317,6 +317,8 @@ def _pointwise(scope: Scope, e: Expr) -> Value:
             parts = [whole(scope, x, *axes) for x in parts]
         forms = _FLOAT if hardware.interpreted else _EXACT if scope.source.exact else _FAST
         text = forms[e.op].format(*parts)
+        if e.op == "truediv" and forms is _FAST and parts[1].axes < parts[0].axes:
+            text = f"{parts[0]} * (1.0 / {parts[1]})"
     result = scope.let(text, parts[0].kind if e.is_int else kind, *parts)
     return _as(scope, result, kind) if e.is_int else result
 

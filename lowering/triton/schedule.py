@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, TRUE
@@ -54,12 +54,13 @@ def pieces(
         tile = units.open(root, "unit")
         if window:
             _clip(tile)
-        rows = tile.rows(row_axis)
+        all_rows = replace(row_axis, first=0, length=units.height)
+        rows = tile.rows(all_rows)
         if window or units.step.valid is not TRUE:
             blocks.enter_context(
-                source.block(f"if tl.max({rows.mask([row_axis])}.to(tl.int32)) > 0")
+                source.block(f"if tl.max({rows.mask([all_rows])}.to(tl.int32)) > 0")
             )
-        keys = Keys(tile, rows, row_axis)
+        keys = Keys(tile, rows, all_rows)
         if balanced:
             # Costs are estimates, so the last piece takes whatever tiles are left.
             source.emit(f"""
@@ -70,6 +71,9 @@ def pieces(
             """)
         else:
             source.emit(f"start = {keys.first}\nstop = start + {keys.count}")
+        if row_axis != all_rows:  # some of the rows, which go through the tiles of them all
+            rows = tile.rows(row_axis)
+            keys = Keys(tile, rows, row_axis)
         yield Piece(tile, rows, keys, "start", "stop")
 
 

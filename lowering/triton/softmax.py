@@ -31,6 +31,16 @@ class Axes:
     key: Axis  # down a tile of the cache
     output: Axis  # down the results
 
+    @staticmethod
+    def of(config: AttentionConfig) -> Axes:
+        row, down = Axis("score row", config.rows), Axis("row", config.rows)
+        return Axes(row, row.beside("score key", config.keys), down, Axis("key", config.keys), down)
+
+
+def dot_parts(step: Attention, dtype: torch.dtype) -> list[list[Dot]]:
+    """A tile that serves as the values too stays whole."""
+    return [[dot] if dot.k is step.value else products.parts(dot, dtype) for dot in step.dots]
+
 
 @dataclass
 class _Mixing:
@@ -72,18 +82,7 @@ def _gain(score: Expr) -> tuple[Expr, float] | None:
 
 
 class Softmax:
-    """Leaves `row_peak` and each `row_sum` as a column, and `row_mixed` as rows by features.
-
-    Scores are rows by keys, or keys by rows when `transposed`: then a few rows fill the narrow
-    side of a tensor-core product, with no padding to its height.
-    """
-
-    @staticmethod
-    def axes_for(step: Attention, config: AttentionConfig) -> Axes:
-        row = Axis("score row", config.rows, dim=int(config.transposed))
-        down, key = Axis("row", config.rows), Axis("key", config.keys)
-        across = key if config.transposed else row.beside("score key", config.keys)
-        return Axes(row, across, down, key, down)
+    """Leaves `row_peak` and each `row_sum` as a column, and `row_mixed` as rows by features."""
 
     def __init__(
         self, step: Attention, config: AttentionConfig, piece: schedule.Piece, axes: Axes
@@ -103,9 +102,9 @@ class Softmax:
                 mixing.dtype, self.boost = self.dtype, 14
         self.gain = _gain(step.score)
         self.score = self.gain[0] if self.gain else step.score
-        self.dots = [self._parts(dot) for dot in step.dots]
+        self.dots = dot_parts(step, self.dtype)
         # With few rows, sums are kept by key as well: reducing them each time would cross warps.
-        self.by_key = config.rows * config.keys <= 512 * config.warps
+        self.by_key = axes.row.length * config.keys <= 512 * config.warps
         self.row_terms = [self.score, *step.sums, step.weight, step.live]
         self.key_terms = [d.k for d in step.dots] + ([mixing.value] if mixing else [])
 
@@ -113,19 +112,13 @@ class Softmax:
         axes, piece = self.axes, self.piece
         queries = self._queries()
         self._begin(axes.row)
-        roots: dict[Axis, list[Expr]] = {axes.key: [], axes.across: []}
-        roots[axes.key] += self.key_terms
-        roots[axes.across] += self.row_terms
+        roots = {axes.key: self.key_terms, axes.across: self.row_terms}
         lookups = {a: Lookups(self.keys, piece.tile.scope, a, found) for a, found in roots.items()}
         for entries in lookups.values():
             entries.fetch(piece.start)
         with self.source.loop("tile", piece.start, piece.stop, stages=self.config.stages):
             self._step(queries, lookups)
         self._conclude()
-
-    def _parts(self, dot: Dot) -> list[Dot]:
-        shared = self.mixing and self.mixing.value is dot.k
-        return [dot] if shared else products.parts(dot, self.dtype)
 
     def _queries(self) -> list[list[Value]]:
         down, source = self.axes.query, self.source
@@ -139,7 +132,6 @@ class Softmax:
         for q in wide.values():
             source.emit(f"largest = raised(largest, tl.max(tl.abs({q}), 1, keep_dims=True))")
         source.emit("stretch, shrink = float16_scales(largest)")
-        source.emit("shrink = tl.trans(shrink)" if self.config.transposed else "")
         half = {q: narrowed(rows, f"({x} * stretch)", self.dtype) for q, x in wide.items()}
         return [[rows.let(half[q], self.dtype) for q in qs] for qs in tiles]
 
@@ -157,7 +149,7 @@ class Softmax:
 
     def _step(self, queries: list[list[Value]], lookups: dict[Axis, Lookups]) -> None:
         step, keys, mixing, axes = self.step, self.keys, self.mixing, self.axes
-        flip, tf32 = self.config.transposed, self.config.tf32
+        tf32 = self.config.tf32
         cache = keys.along(self.piece.tile.scope, "tile", axes.key)
         grid = keys.along(self.piece.rows, "tile", axes.across)
         lookups[axes.key].bind(cache)
@@ -179,12 +171,12 @@ class Softmax:
         for entries in lookups.values():
             entries.fetch("(tile + 1)")
         for e, group in self._accumulators(pairs).items():
-            terms = [(k, f"tl.trans({q})") if flip else (q, f"tl.trans({k})") for q, k in group]
+            terms = [(q, f"tl.trans({k})") for q, k in group]
             text = products.multiply(terms, tf32) + " * shrink" * self.halved
             grid.bind(e, text, axes.across, axes.row)
         halves = self._weigh(grid, self._liveness(grid))
         if mixing:
-            mixes = [(f"tl.trans({v})", p) if flip else (p, v) for p in halves]
+            mixes = [(p, v) for p in halves]
             self.source.emit(f"mixed = {products.multiply(mixes, tf32, 'mixed * decay')}")
 
     def _accumulators(self, parts: Sequence[list[T]]) -> dict[Expr, list[T]]:
@@ -226,7 +218,7 @@ class Softmax:
 
         for i, factor in enumerate(self.step.sums):
             term = weighted(factor)
-            term = term if self.by_key else f"tl.sum({term}, {across.dim}, keep_dims=True)"
+            term = term if self.by_key else f"tl.sum({term}, 1, keep_dims=True)"
             source.emit(f"sum{i} = sum{i} * decay + {term}")
         if not mixing:
             return []
@@ -238,7 +230,7 @@ class Softmax:
 
     def _rescale(self) -> None:
         """Leaves `p`, and the `decay` of what came before. A gain puts `peak` in base 2."""
-        top = f"tl.max(scores, {self.axes.across.dim}, keep_dims=True)"
+        top = f"tl.max(scores, 1, keep_dims=True)"
         if self.gain:
             gain = self.gain[1] / math.log(2)
             top, exponent, decay = f"{top} * {gain}", f"scores * {gain} - shift", "peak - shift"
@@ -253,11 +245,10 @@ class Softmax:
         """)
 
     def _conclude(self) -> None:
-        source, along, down = self.source, self.axes.across.dim, self.axes.output
-        source.emit(f"row_peak = {down.take(f'tl.max(peak, {along})')}{' * LN2' * bool(self.gain)}")
+        source, down = self.source, self.axes.output
+        source.emit(f"row_peak = {down.take(f'tl.max(peak, 1)')}{' * LN2' * bool(self.gain)}")
         for i in range(len(self.step.sums)):
-            source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, {along})')}")
+            source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, 1)')}")
         if self.mixing:
             boost = f" * {2.0**-self.boost}" if self.boost else ""
-            mixed = "tl.trans(mixed)" if self.config.transposed else "mixed"
-            source.emit(f"row_mixed = {mixed}{boost}")
+            source.emit(f"row_mixed = mixed{boost}")

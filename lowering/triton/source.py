@@ -26,12 +26,13 @@ class Axis:
     dim: int = 0
     rank: int = 2
     layout: str = ""
+    first: int = 0  # the number of its first lane
 
     @property
     def lanes(self) -> str:
-        if self.layout:
-            return f"gl.arange(0, {self.length}, {self._slice}){self.spread}"
-        return f"tl.arange(0, {self.length}){self.spread}"
+        ends = f"{self.first}, {self.first + self.length}"
+        lanes = f"gl.arange({ends}, {self._slice})" if self.layout else f"tl.arange({ends})"
+        return lanes + self.spread
 
     @property
     def spread(self) -> str:
@@ -79,6 +80,10 @@ class Source:
         self.numbers: dict[str, str] = {}  # by name, the type in the signature
         self.offsets: set[str] = set()  # numbers that are multiples of 16
         self.faults: dict[frozenset[Axis], str] = {}
+        self.reports = 0  # how many words of faults each program leaves
+        self.partitions: dict[str, list[str]] = {}
+        self.shared: list[str] = []  # names that the partitions take beside the arguments
+        self.warps = 4  # that run the code being written
         self._lines: list[str] = []
         self._depth = 1
         self._serial = itertools.count()
@@ -97,6 +102,20 @@ class Source:
         yield
         self._depth -= 1
 
+    def threads(self, warps: int, stages: int = 1) -> None:
+        self.warps = warps
+        self.options.update(num_warps=warps, num_stages=stages)
+
+    @contextmanager
+    def partition(self, name: str, warps: int) -> Iterator[None]:
+        """A function that some of a program's warps run while the others run another."""
+        outer = self._lines, self.warps
+        self._lines, self.warps = [], warps
+        yield
+        self.leave_faults()
+        self.partitions[name] = self._body()
+        self.faults, (self._lines, self.warps) = {}, outer
+
     def loop(
         self, name: str, start: object, stop: object, step: object = 1, stages: int = 1
     ) -> AbstractContextManager[None]:
@@ -104,7 +123,7 @@ class Source:
         return self.block(f"for {name} in {over}({start}, {stop}, {step}, num_stages={stages})")
 
     def vector(self, name: str, length: int) -> Axis:
-        layout = f"gl.BlockedLayout([1], [32], [{self.options.get('num_warps')}], [0])"
+        layout = f"gl.BlockedLayout([1], [32], [{self.warps}], [0])"
         return Axis(name, length, rank=1, layout=layout if self.gluon else "")
 
     def full(self, axes: Collection[Axis], value: object, kind: str) -> str:
@@ -140,10 +159,12 @@ class Source:
     def leave_faults(self) -> None:
         if self.faults:
             found = " | ".join(anywhere(flag, axes) for axes, flag in self.faults.items())
-            self.emit(f"tl.store({self.region('faults', torch.int32)} + tl.program_id(0), {found})")
+            place = f"{self.reports} * tl.num_programs(0) + tl.program_id(0)"
+            self.emit(f"tl.store({self.region('faults', torch.int32)} + {place}, {found})")
+            self.reports += 1
 
     def raise_faults(self) -> None:
-        """Raise what the `reporters` programs of the previous kernel left."""
+        """Raise what the previous kernel left."""
         self.declare("reporters")
         axis = Axis("reporter", 1024, rank=1)
         last = "tl.program_id(0) == tl.num_programs(0) - 1"
@@ -165,10 +186,22 @@ class Source:
         if self.hardware.at_least(90):
             self.emit("tl.extra.cuda.gdc_launch_dependents()")
 
-    def text(self) -> str:
-        names = [*self.pointers.values(), *self.sizes.values(), *self.numbers]
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.pointers.values(), *self.sizes.values(), *self.numbers]
+
+    def _body(self) -> list[str]:
         flags = [f"    {f} = {self.full(a, 0, 'int1')}" for a, f in self.faults.items()]
-        return "\n".join([f"def {self.name}({', '.join(names)}):", *flags, *self._lines, ""])
+        return flags + self._lines
+
+    def text(self) -> str:
+        functions = [(n, self.arguments + self.shared, body) for n, body in self.partitions.items()]
+        functions.append((self.name, self.arguments, self._body()))
+        decorator = "@gluon.jit" if self.gluon else "@triton.jit"
+        return "\n\n".join(
+            "\n".join([decorator, f"def {name}({', '.join(names)}):", *body, ""])
+            for name, names, body in functions
+        )
 
 
 def anywhere(condition: str, axes: Iterable[Axis]) -> str:

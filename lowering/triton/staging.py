@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+
 import torch
 import triton
 
@@ -13,7 +16,7 @@ from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.source import Axis, Source
 
 PUBLISH = "hopper.fence_async_shared()\ntl.debug_barrier()"  # shared memory, to the tensor cores
-COMMIT = "hopper.async_copy.commit_group()"
+FILLERS = 4  # warps
 
 # Gluon is experimental. With any other release the portable kernels run.
 _RELEASES = ("3.6.", "3.9.")
@@ -50,22 +53,82 @@ def allocate(
     return name
 
 
-def copy(outer: Scope, e: Expr, first: Axis, column: Expr, target: str) -> None:
-    """Start to fill `target` with a tile of a load, and with zeros wherever a guard fails."""
-    scope, axis = products.across(outer, e, first, column, products.depth(column, e.dtype))
-    pointer = printer.address(scope, e.args[0], e.args[1], e.dtype)
-    pointer = printer.whole(scope, pointer, first, axis)
-    scope.report([pointer], first)
-    mask = scope.mask(pointer.axes, pointer.checks)
-    scope.source.emit(f"hopper.async_copy.async_copy_global_to_shared({target}, {pointer}, {mask})")
+class Ring:
+    """Buffers, `stages` turns deep, that some warps of a program fill and `teams` of others use.
 
+    A warp stalls while it issues copies, so those that feed the tensor cores must issue none. Teams
+    drift apart, so that one multiplies while another does the rest. All go through the same turns,
+    and count them in `served`.
+    """
 
-def await_copies(source: Source, outstanding: int) -> None:
-    source.emit(f"hopper.async_copy.wait_group({outstanding})\ntl.debug_barrier()")
+    def __init__(
+        self,
+        source: Source,
+        dtype: torch.dtype,
+        shapes: Mapping[Hashable, list[int]],
+        stages: int,
+        teams: int,
+    ) -> None:
+        self.source, self.stages, self.teams = source, stages, teams
+        self.buffers = {k: allocate(source, dtype, [stages, *shape]) for k, shape in shapes.items()}
+        for name, arrivals in (("filled", 32 * FILLERS), ("freed", teams)):
+            layout = "hopper.mbarrier.MBarrierLayout()"
+            source.emit(f"{name} = gl.allocate_shared_memory(tl.int64, [{stages}, 1], {layout})")
+            for i in range(stages):
+                source.emit(f"hopper.mbarrier.init({name}.index({i}), count={arrivals})")
+        source.shared = [*self.buffers.values(), "filled", "freed"]
 
+    @contextmanager
+    def using(self, team: int) -> Iterator[None]:
+        with self.source.partition(f"use{team}", self.source.warps):
+            self.source.emit("served = 0")
+            yield
 
-def release(source: Source, *rings: str) -> None:
-    """No copy may land once a ring's memory has another use."""
-    await_copies(source, 0)
-    for ring in rings:
-        source.emit(f"{ring}._keep_alive()")
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Follows `using`, and ends the kernel."""
+        source = self.source
+        with source.partition("fill", FILLERS):
+            source.emit("served = 0")
+            yield
+        names = ", ".join(source.arguments + source.shared)
+        partitions = ", ".join(f"({name}, ({names}))" for name in source.partitions)
+        # The first team has the program's own warps, and the registers that the others leave.
+        groups = self.teams * source.warps // 4
+        warps = [source.warps] * (self.teams - 1) + [FILLERS]
+        registers = [(504 - source.filler_registers) // groups] * (self.teams - 1) + [
+            source.filler_registers
+        ]
+        source.emit(f"gl.warp_specialize([{partitions}], {warps}, {registers})")
+
+    def slot(self, key: Hashable, back: int = 0) -> str:
+        return self._at(self.buffers[key], back)
+
+    def _at(self, name: str, back: int = 0) -> str:
+        return f"{name}.index((served - {back}) % {self.stages})"
+
+    def fill(self, outer: Scope, first: Axis, tiles: Mapping[Hashable, tuple[Expr, Expr]]) -> None:
+        """One turn: each load, with a var across its tile, and zeros wherever a guard fails."""
+        source = self.source
+        source.emit(f"hopper.mbarrier.wait({self._at('freed')}, ~(served // {self.stages}) & 1)")
+        for key, (e, column) in tiles.items():
+            scope, axis = products.across(outer, e, first, column, products.depth(column, e.dtype))
+            pointer = printer.address(scope, e.args[0], e.args[1], e.dtype)
+            pointer = printer.whole(scope, pointer, first, axis)
+            scope.report([pointer], first)
+            arguments = f"{self.slot(key)}, {pointer}, {scope.mask(pointer.axes, pointer.checks)}"
+            source.emit(f"hopper.async_copy.async_copy_global_to_shared({arguments})")
+        source.emit(f"hopper.async_copy.mbarrier_arrive({self._at('filled')}, False)\nserved += 1")
+
+    def take(self) -> None:
+        """Begins a turn, whose buffers are then one `back`."""
+        self.source.emit(f"""
+            hopper.mbarrier.wait({self._at("filled")}, (served // {self.stages}) & 1)
+            hopper.fence_async_shared()
+            served += 1
+        """)
+
+    def free(self, back: int, when: str = "True") -> None:
+        """One thread arrives for all, once they have all finished with the buffers."""
+        self.source.emit("tl.debug_barrier()")
+        self.source.emit(f"hopper.mbarrier.arrive({self._at('freed', back)}, pred={when})")

@@ -18,7 +18,7 @@ _LEAST = "-(1 << 31)"
 def topk(source: Source, step: Indexer, config: TopkConfig) -> None:
     """A program to a row. Its candidates are the live range and up to k dead columns beside it."""
     assert step.rank
-    source.options.update(num_warps=config.warps)
+    source.threads(config.warps)
     source.declare("first_point", "pitch")
     source.offsets.add("pitch")
     source.follow()

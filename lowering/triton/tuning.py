@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from compile_paged.ir import scalar
-from compile_paged.ir.expr import FLOAT, TRUE
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FLOAT, TRUE, ZERO, const, depends, find
 from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
 from compile_paged.lowering.triton import products, staging
 from compile_paged.lowering.triton.launch import Plan
@@ -24,13 +24,21 @@ class AttentionConfig:
     stages: int
     balanced: bool
     tf32: bool
-    transposed: bool = False
     edges: bool = False  # only tiles at the edge of a range are masked
     staged: bool = False  # the loop of hopper.py
     lagged: bool = False  # there, a tile's values are mixed during the next tile's softmax
-    early: bool = False
+    registers: int = 56
+    teams: int = 1  # of `warps` each, with a share of the rows
     fence: bool = False
-    waves: int = 1
+
+
+@dataclass(frozen=True)
+class MergeConfig:
+    height: int  # of the tiles that were split
+    rows: int  # that one program merges
+    pieces: int  # that it loads at a time
+    warps: int
+    checks: bool
 
 
 @dataclass(frozen=True)
@@ -42,7 +50,6 @@ class IndexerConfig:
     warps: int
     stages: int
     tf32: bool
-    waves: int = 1
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,8 @@ class ExpandConfig:
     stages: int
     tf32: bool
     staged: bool = False  # the rows stay in registers, and the weights stream past them
+    registers: int = 40
+    teams: int = 1
 
 
 def _tf32(plan: Plan) -> bool:
@@ -85,9 +94,21 @@ def _stages(plan: Plan, wanted: int) -> int:
 def _stageable(plan: Plan, step: Attention) -> bool:
     if not (step.value and step.feature) or not 32 < step.feature.extent.attr <= 512:
         return False
+    if step.probabilities != step.operands or step.weight is not scalar.F1:
+        return False
     tiles = [(dot.k, dot.axis) for dot in step.dots] + [(step.value, step.feature)]
-    plain = step.probabilities == step.operands and step.weight is scalar.F1
-    return plain and all(staging.copyable(plan, step.operands, *tile) for tile in tiles)
+    copyable = all(staging.copyable(plan, step.operands, *tile) for tile in tiles)
+    return copyable and not depends(step.live, step.rows)
+
+
+def _longest_range(plan: Plan, step: Attention) -> int:
+    """About the most keys that a row reads: the table's width, or the window that cuts it."""
+    width, loads = plan.count(step.key), find("load", step.hi)
+    if len(loads) != 1 or loads != find("load", step.lo) or not loads[0].is_int:
+        return width
+    point = dict.fromkeys(step.lo.free | step.hi.free, ZERO) | {loads[0]: const(width)}
+    span = scalar.substitute(algebra.sub(step.hi, step.lo), point)
+    return plan.number(span) if span.static else width
 
 
 def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
@@ -95,32 +116,38 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     dtype = products.product_type(step.operands, hardware)
     width = products.depth(step.feature, FLOAT) if step.feature else 16
     depth = sum(products.depth(dot.axis, dtype) for dot in step.dots)
-    scalar = dtype == FLOAT and not _tf32(plan)  # no tensor cores: operands live in registers
-    tallest = 32 if scalar else 128 if width <= 128 else 64
+    vector = dtype == FLOAT and not _tf32(plan)  # no tensor cores: operands live in registers
+    tallest = 32 if vector else 128 if width <= 128 else 64
     height = power_of_two(rows, 16, min(tallest, 64) if step.runs else tallest)
-    keys = 32 if scalar else 64
+    keys, warps, stages = 32 if vector else 64, 8 if height * width >= 128 * 128 else 4, 3
     if dtype == FLOAT and max(width, depth) > 128:
         height, keys = 16, 16
-    if step.key.extent.op == "const":
-        keys = power_of_two(step.key.extent.attr, 16, keys)
-    warps = 8 if height * width >= 128 * 128 else 4
 
     tiles = ceil_div(rows, height)
     units = plan.count(*step.batch) * tiles
     even = step.lo.static and step.hi.static and step.valid is TRUE
+    # Sharing out keys costs a merge, which is more than units as short as these leave idle.
+    short = _longest_range(plan, step) * (depth + width) * dtype.itemsize <= 512 << 10
     plain = not step.runs and (
         (step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys)
-        or units >= 64 * hardware.processors
+        or units >= (2 if short else 64) * hardware.processors
         or (tiles > 2 and units >= 4 * hardware.processors)
         or (even and height >= 64 and 0.85 <= units / hardware.processors <= 1)
     )
+    if height == 16 and max(width, depth) <= 128 and not vector:
+        if all(dot.k.dtype.itemsize == 1 for dot in step.dots):  # conversions set the pace
+            keys, warps = 32, 2
+        elif not plain:
+            stages = 2
+    if step.key.extent.op == "const":
+        keys = power_of_two(step.key.extent.attr, 16, keys)
     config = AttentionConfig(
-        height, keys, warps, _stages(plan, 3), not plain, _tf32(plan), edges=height >= 64
+        height, keys, warps, _stages(plan, stages), not plain, _tf32(plan), edges=height >= 64
     )
     if height >= 64 and _stageable(plan, step):
-        staged = replace(config, staged=True, warps=8 if width == 512 else height // 16)
+        staged = replace(config, staged=True, warps=8 if width == 512 else 4, teams=height // 64)
         if width <= 128:
-            yield replace(staged, keys=height, lagged=True)
+            yield replace(staged, keys=height, stages=3)
         yield replace(staged, keys=64, stages=2)
     while True:
         yield config
@@ -136,14 +163,21 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
             return
 
 
+def merge(height: int, rows: int, width: int, pieces: int, reports: int) -> MergeConfig:
+    """`pieces` is how many a unit has if all are alike."""
+    many = pieces >= 8
+    block = 1 if many else power_of_two(rows, most=max(512 // width, 1))
+    warps = power_of_two(block * width // 128, most=4)
+    return MergeConfig(height, block, 16 if many else 4, warps, bool(reports))
+
+
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
     dtype = products.product_type(step.operands, plan.hardware)
-    pairs, keys = (32, 32) if dtype == FLOAT else (256, 128)
+    pairs, keys = (32, 32) if dtype == FLOAT else (256, 64)
     heads = power_of_two(plan.count(step.head), most=min(pairs, 128))
     rows = power_of_two(plan.count(*step.rows), max(16 // heads, 1), pairs // heads)
     blocks = max(ceil_div(plan.count(step.head), heads), 1)
-    warps = 8 if rows * heads > 128 else 4
-    config = IndexerConfig(rows, heads, blocks, keys, warps, _stages(plan, 3), _tf32(plan))
+    config = IndexerConfig(rows, heads, blocks, keys, 4, _stages(plan, 3), _tf32(plan))
     while True:
         yield config
         if config.keys > 32:
@@ -158,12 +192,12 @@ def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
 
 def topk(plan: Plan, width: int, checks: bool) -> TopkConfig:
     most = 256 if plan.hardware.interpreted else 32768
-    longest = power_of_two(width, most // 8, most)
-    held = tuple(n for n in (most // 8, most // 4, most // 2, most) if n <= longest)
-    threads = max(longest // 32, 256)
-    return TopkConfig(
-        held, width > longest, min(longest, most // 4), threads // plan.hardware.warp, checks
-    )
+    lengths = (most // 32, most // 8, most // 4, most // 2, most)
+    longest = next((n for n in lengths if n >= width), most)
+    held = tuple(n for n in lengths if longest // 8 <= n <= longest)[-4:]
+    threads = max(longest // 64, 256)
+    block = min(longest, 8 * threads, most // 4)
+    return TopkConfig(held, width > longest, block, threads // plan.hardware.warp, checks)
 
 
 def nest(
@@ -186,7 +220,7 @@ def nest(
             power_of_two(height), lengths, reduction, 4, spec.reads_first and rows > height
         )
     lengths = tuple(power_of_two(n, most=1024) for n in columns)
-    height = max(1, 1024 // max(*lengths, reduction))
+    height = max(1, 2048 // max(*lengths, reduction))
     return NestConfig(min(height, 128), lengths, reduction, 4, False)
 
 
@@ -196,7 +230,7 @@ def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:
     whole = products.depth(step.axis, dtype)
     copyable = all(staging.copyable(plan, dtype, p.weight, step.axis) for p in step.products)
     if copyable and 64 <= whole <= 512:
-        yield ExpandConfig(128, 64, whole, 8, 3, False, staged=True)
+        yield ExpandConfig(128, 64, whole, 4, 3, False, staged=True, teams=2)
     config = ExpandConfig(128, 128, depth, 8, _stages(plan, 3), _tf32(plan))
     if dtype == FLOAT:
         config = ExpandConfig(64, 64, 16, 4, 2, _tf32(plan))
