@@ -1,0 +1,1 @@
+"""Rewritten graphs for compilers other than Inductor, which cannot call our kernels."""

@@ -1,0 +1,131 @@
+"""The indexer's key cache, in which a page holds its FP8 values and then their float32 scales."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, find
+from compile_paged.lowering.aiter import copies, library
+from compile_paged.lowering.aiter.copies import Run
+from compile_paged.lowering.aiter.staging import (
+    Frame,
+    Plan,
+    View,
+    is_set,
+    nest,
+    position,
+    require,
+)
+
+WIDTH = 128  # features, under one scale
+SPARE_VISITS = 256  # part-filled pages that a gather allows for; rows beyond are redone
+_LAYOUT = f"its packed pages hold {WIDTH} FP8 values for each token, then their scales"
+
+
+def _pages(run: Run) -> tuple[View, Expr, Expr, int]:
+    """The cache as AITER declares it, the run's page and place in it, and the page size."""
+    places = [e for e in run.moving.args if e.op == "mod" and e.args[1].op == "const"]
+    require(run.width is const(WIDTH) and run.dtype.itemsize == 1 and places, _LAYOUT)
+    place, size = places[0], places[0].args[1].attr
+    row, pitch = const(WIDTH + 4), const(size * (WIDTH + 4))
+    page = algebra.quotient(algebra.sub(run.moving, algebra.mul(place, WIDTH)), pitch)
+    require(page and algebra.quotient(run.offset, const(4)), _LAYOUT)
+    view = View(run.buffer, torch.uint8, run.offset, (None, const(size), row), (pitch, row, ONE))
+    return view, page or ZERO, place, size
+
+
+def _scale_stores(scale: Expr, buffer: Expr, start: Expr, given: spec.Store) -> list[spec.Store]:
+    """The ways to store a float32 at byte `start`: whole, as its bits, or byte by byte."""
+    bits, word = scalar.bitcast(scale, FLOAT, torch.int32), algebra.div(start, 4)
+    ways = [spec.Store(buffer, FLOAT, word, scale), spec.Store(buffer, torch.int32, word, bits)]
+    for byte in given.columns:
+        if byte.extent is const(4):
+            value = scalar.cast(scalar.bitwise("shr", bits, algebra.mul(byte, 8)), torch.uint8)
+            ways.append(spec.Store(buffer, torch.uint8, algebra.add(start, byte), value, (byte,)))
+    return ways
+
+
+def quantise(plan: Plan, part: spec.Nest) -> None:
+    write = library.op("indexer_k_quant_and_cache")
+    require(len(part.stores) == 2, "its only quantised write is the indexer's, with its scale")
+    values, scales = sorted(part.stores, key=lambda s: scalar.count(s.columns) is not const(WIDTH))
+    run = copies.run_of(values.buffer, values.dtype, values.address, values.columns)
+    cache, page, place, size = _pages(run)
+    code = values.value.args[0] if values.value.op == "bitcast" else values.value
+    require(code.op == "cast" and len(values.columns) == 1, _LAYOUT)
+    library.require_native(code.dtype)
+    top, ratio = const(torch.finfo(code.dtype).max), code.args[0]
+    while ratio.op in ("min", "max") and ratio.args[1].attr == top.attr * (
+        1 - 2 * (ratio.op == "max")
+    ):
+        ratio = ratio.args[0]  # a clamp to the type's range, which the scale has ensured
+    require(
+        ratio.op == "truediv" and ratio.args[0].op == "load", "it divides stored keys by a scale"
+    )
+    key, scale = ratio.args
+    (column,), each = (
+        values.columns,
+        find("reduce", scale)[0].args[0] if find("reduce", scale) else ONE,
+    )
+    largest = scalar.reduce(
+        "max", each, scalar.floating("abs", scalar.substitute(key, {column: each}))
+    )
+    least = scalar.floating("truediv", scalar.floating("max", largest, const(1e-4)), top)
+    exponent = scalar.floating("ceil", scalar.floating("log2", least))
+    require(
+        each.op == "var"
+        and each.extent is column.extent
+        and scale
+        in (scalar.floating("exp2", exponent), scalar.floating("pow", const(2.0), exponent)),
+        "it multiplies by the scale's reciprocal, which is exact only for the `ue8m0` formula",
+    )
+    start = algebra.add(run.offset, algebra.mul(page, size * (WIDTH + 4)), size * WIDTH)
+    start = algebra.add(start, algebra.mul(place, 4))
+    require(scales in _scale_stores(scale, run.buffer, start, scales), _LAYOUT)
+    keys = copies.run_of(key.args[0], key.dtype, key.args[1], values.columns).matrix(part.rows)
+    require(
+        keys.strides[0] is const(WIDTH) and key.dtype.itemsize > 1, "its keys are contiguous floats"
+    )
+
+    # Its maximum ignores NaN, so rows that are not finite are left to our own kernel.
+    slot = algebra.add(algebra.mul(page, size), place)
+    is_finite = scalar.compare("lt", largest, const(math.inf))
+    slots = copies.stage_slots(plan, part, scalar.where(is_finite, slot, const(-1)))
+
+    @plan.call("indexer_k_quant_and_cache")
+    def _(frame: Frame) -> None:
+        write(frame[keys], frame[cache].view(code.dtype), frame[slots], WIDTH, "ue8m0")
+
+    is_left = scalar.all_of(part.valid, scalar.compare("lt", slots[position(part.rows)], ZERO))
+    plan.scatter(dataclasses.replace(part, valid=is_left))
+
+
+def gather(plan: Plan, part: spec.Nest) -> None:
+    """AITER gathers sequences from their first token. Each visit to a page is given as one."""
+    read = library.op("cp_gather_indexer_k_quant_cache")
+    require(len(part.stores) == 1 and part.valid is TRUE, "its only gather is the indexer's")
+    new, old = copies.ends(part.stores[0])
+    (cache, page, place, size), keys = _pages(old), new.matrix(part.rows)
+    require(keys.strides[0] is const(WIDTH), "its gathered keys are contiguous")
+    row, count = position(part.rows), scalar.count(part.rows)
+    pages, places, redo = (plan.array(torch.int32, count) for _ in range(3))
+    scales = plan.array(FLOAT, count, 1)
+    plan.scatter(nest(part.rows, pages.store([row], page), places.store([row], place)))
+
+    @plan.call("cp_gather_indexer_k_quant_cache")
+    def _(frame: Frame) -> None:
+        rows, page, place = frame.size(count), frame[pages], frame[places]
+        numbers, visits = torch.arange(rows, device=page.device), rows // size + SPARE_VISITS
+        visit = ((place == 0) & (numbers > 0)).cumsum(0).clamp(max=visits - 1)
+        starts = torch.searchsorted(visit, torch.arange(visits + 1, device=page.device))
+        # A visit that outlasts its page reads later entries, so there are enough of those.
+        table = page.new_zeros(visits + rows // size + 1, 1)
+        table[:visits, 0] = page[starts[:-1].clamp(max=rows - 1)]
+        read(frame[cache], frame[keys], frame[scales], table[:visits], starts.int())
+        frame[redo].copy_((place != numbers - starts[visit]) | (page != table[visit, 0]))
+
+    plan.scatter(dataclasses.replace(part, valid=is_set(redo[row])))

@@ -1,0 +1,195 @@
+"""Plans: calls to AITER, between steps of our own that stage arguments and check results.
+
+Staging resolves and checks the user's indices, so AITER sees only ones that are in range. Where its
+kernel can differ from the spec on some data, a last step recomputes just the rows concerned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compile_paged import lowering
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, buffer, find, load, size
+from compile_paged.ir.formula import describe
+from compile_paged.lowering.reference.grid import memory
+
+
+class Unfit(Exception):
+    """Why AITER cannot take a step."""
+
+
+def require(condition: Any, reason: str) -> None:
+    if not condition:
+        raise Unfit(reason)
+
+
+def constant(e: Expr, what: str) -> int:
+    require(e.op == "const", f"{what} is not a constant")
+    return int(e.attr)
+
+
+def is_power_of_two(n: int, least: int = 16) -> bool:
+    return n >= least and n & (n - 1) == 0
+
+
+def position(variables: Sequence[Expr]) -> Expr:
+    return algebra.flatten(variables, [v.extent for v in variables])
+
+
+def strides_of(address: Expr, variables: Sequence[Expr], what: str) -> tuple[list[Expr], Expr]:
+    """The address's static stride along each variable, and what is left of it."""
+    strides = []
+    for v in variables:
+        stride, address = algebra.coefficient(address, v)
+        require(stride.static and v not in address.free, f"{what} is not evenly strided")
+        strides.append(stride)
+    return strides, address
+
+
+def static_part(address: Expr) -> tuple[Expr, Expr]:
+    """The terms that are known from the sizes, and the others."""
+    terms = algebra.terms(address)
+    fixed = algebra.from_terms({m: c for m, c in terms.items() if all(a.static for a in m)})
+    return fixed, algebra.sub(address, fixed)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A contiguous tensor that a plan allocates."""
+
+    buffer: Expr
+    shape: tuple[Expr, ...]
+    fill: float | None
+
+    def __getitem__(self, index: Expr | tuple[Expr, ...]) -> Expr:
+        index = index if isinstance(index, tuple) else (index,)
+        return load(self.buffer, algebra.flatten(index, self.shape), self.buffer.dtype)
+
+    def store(self, index: Sequence[Expr], value: Expr, *columns: Expr) -> spec.Store:
+        dtype, address = self.buffer.dtype, algebra.flatten(index, self.shape)
+        return spec.Store(self.buffer, dtype, address, scalar.cast(value, dtype), columns)
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided part of one of the op's buffers. A first extent of None is "as many as fit"."""
+
+    buffer: Expr
+    dtype: torch.dtype
+    offset: Expr
+    shape: tuple[Expr | None, ...]
+    strides: tuple[Expr, ...]
+
+
+class Frame:
+    """The values of one call."""
+
+    def __init__(self, buffers: list[Tensor], sizes: tuple[int, ...]) -> None:
+        self.buffers, self.sizes = buffers, sizes
+
+    def size(self, e: Expr) -> int:
+        return scalar.evaluate(e, self.sizes)
+
+    def __getitem__(self, x: Staged | View) -> Tensor:
+        if isinstance(x, Staged):
+            return self.buffers[x.buffer.attr]
+        contents = memory(self.buffers[x.buffer.attr], x.dtype)[self.size(x.offset) :]
+        shape, strides = [self.size(n or ONE) for n in x.shape], [*map(self.size, x.strides)]
+        if x.shape[0] is None:
+            one = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+            shape[0] = max((len(contents) - one) // max(strides[0], 1) + 1, 0)
+        return contents.as_strided(shape, strides)
+
+
+@dataclass(frozen=True)
+class Call:
+    """`run` gets the frame. If it returns False, our own kernel takes the whole step instead."""
+
+    name: str
+    run: Callable[[Frame], bool | None]
+
+
+class Plan:
+    """Built by adding to `phases`, which run in order."""
+
+    def __init__(self, step: spec.Step) -> None:
+        self.step = step
+        self.phases: list[spec.Step | Call] = []
+        self.needs: tuple[Expr, ...] = ()  # variables; with no point among them, nothing runs
+        self._arrays: list[Staged] = []
+        self._chunks: tuple[Expr, Expr] | None = None
+        roots = list(spec.expressions(step))
+        self._buffers = 1 + max(e.attr for e in find("buffer", *roots))
+        self._sizes = 1 + max((e.attr[0] for e in find("size", *roots)), default=-1)
+
+    def array(self, dtype: torch.dtype, *shape: Expr | int, fill: float | None = None) -> Staged:
+        name = buffer(self._buffers + len(self._arrays), dtype)
+        self._arrays.append(Staged(name, tuple(map(algebra.lift, shape)), fill))
+        return self._arrays[-1]
+
+    def scatter(self, *nests: spec.Nest) -> None:
+        self.phases.append(spec.Scatter(nests))
+
+    def call(self, name: str) -> Callable[[Callable[[Frame], bool | None]], None]:
+        return lambda run: self.phases.append(Call(name, run))
+
+    def in_chunks(self, rows: Expr, row_bytes: Expr) -> tuple[Expr, Expr]:
+        """Run all phases for as many rows at a time as fit the workspace: (the first, how many)."""
+        self._chunks = rows, row_bytes
+        return size(self._sizes), size(self._sizes + 1, 1)
+
+    def source(self) -> str:
+        texts = (
+            f"aiter.{p.name}(...)" if isinstance(p, Call) else describe(p) for p in self.phases
+        )
+        return "\n\n".join(texts)
+
+    def _rounds(self, sizes: tuple[int, ...], workspace: int) -> Iterator[tuple[int, ...]]:
+        if self._chunks is None:
+            yield sizes
+            return
+        rows, row_bytes = (scalar.evaluate(e, sizes) for e in self._chunks)
+        most = max(workspace // row_bytes, 1)
+        for first in range(0, rows, most):
+            yield (*sizes[: self._sizes], first, min(most, rows - first))
+
+    def build(self, device: torch.device, workspace: int) -> lowering.Kernel:
+        def own(step: spec.Step) -> lowering.Kernel:
+            name, _ = lowering.choose(step, "triton", device)
+            return lowering.target(name).build(step, device, workspace)
+
+        phases = [p if isinstance(p, Call) else own(p) for p in self.phases]
+        whole = own(self.step)
+
+        def allocate(array: Staged, sizes: tuple[int, ...]) -> Tensor:
+            shape = [scalar.evaluate(n, sizes) for n in array.shape]
+            made = torch.empty(shape, dtype=array.buffer.dtype, device=device)
+            return made if array.fill is None else made.fill_(array.fill)
+
+        def kernel(buffers: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
+            if not scalar.evaluate(scalar.count(self.needs), sizes):
+                return whole(buffers, sizes)
+            for values in self._rounds(sizes, workspace):
+                arrays = (allocate(array, values) for array in self._arrays)
+                frame = Frame([*buffers[: self._buffers], *arrays], values)
+                for phase in phases:
+                    if not isinstance(phase, Call):
+                        phase(frame.buffers, values)
+                    elif phase.run(frame) is False:
+                        return whole(buffers, sizes)
+
+        return kernel
+
+
+def nest(rows: Sequence[Expr], *stores: spec.Store, valid: Expr = TRUE) -> spec.Nest:
+    return spec.Nest(tuple(rows), stores, valid)
+
+
+def is_set(flag: Expr) -> Expr:
+    return scalar.compare("ne", flag, ZERO)

@@ -1,0 +1,226 @@
+"""Expressions as tensors with one dimension for each variable, with no branch on their values.
+
+Gaudi's bridge runs some spellings outside its graph, so none is used here: `aten.index`, a permute
+of int64, and a NaN or a bool as a scalar argument.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compile_paged.ir import scalar
+from compile_paged.ir.expr import BOOL, INT, ZERO, Expr, find
+from compile_paged.ir.spec import Store
+from compile_paged.lowering.aten import rows
+from compile_paged.lowering.aten.memory import Memory, movable, retyped
+from compile_paged.lowering.reference.grid import POINTWISE, compute_type
+
+
+def _arranged(x: Tensor, have: Sequence[Expr], want: Sequence[Expr]) -> Tensor:
+    order = [have.index(v) for v in want]
+    return x if order == sorted(order) else x.permute(order)
+
+
+class Grid:
+    """A new axis goes last. A value has a dimension for every axis, or else none."""
+
+    def __init__(self, memory: Memory, sizes: Sequence[int]) -> None:
+        self.memory, self.sizes, self.device = memory, sizes, memory.device
+        self.axes: tuple[Expr, ...] = ()
+        self._values: dict[Expr, Tensor] = {}
+        self._used: Tensor | None = None
+
+    def size(self, e: Expr) -> int:
+        return scalar.evaluate(e, self.sizes)
+
+    def shape(self, variables: Sequence[Expr]) -> list[int]:
+        return [self.size(v.extent) for v in variables]
+
+    def is_empty(self, variables: Sequence[Expr]) -> bool:
+        return any(statically_known_true(n == 0) for n in self.shape(variables))
+
+    def given(self, values: dict[Expr, Tensor]) -> Grid:
+        child = copy.copy(self)
+        child._values = self._values | values
+        return child
+
+    def over(self, *variables: Expr) -> Grid:
+        child = self.given({})
+        for v, extent in zip(variables, self.shape(variables), strict=True):
+            child._values = {e: x for e, x in child._values.items() if v not in e.free}
+            points = torch.arange(extent, device=self.device)
+            child._values[v] = points.view(*[1] * len(child.axes), extent)
+            child.axes += (v,)
+        return child
+
+    def only(self, condition: Expr | Tensor) -> Grid:
+        """Narrow the points at which a bad index is an error and a store takes effect."""
+        if isinstance(condition, Expr):
+            if not scalar.conjuncts(condition):
+                return self
+            condition = self(condition)
+        child = self.given({})
+        child._used = condition if self._used is None else self.used & self.aligned(condition)
+        return child
+
+    @property
+    def used(self) -> Tensor:
+        return self.aligned(self._constant(True, BOOL) if self._used is None else self._used)
+
+    def aligned(self, x: Tensor) -> Tensor:
+        """A value of an enclosing grid, with a dimension for each of this one's axes."""
+        return x[(..., *[None] * (len(self.axes) - x.ndim))] if x.ndim < len(self.axes) else x
+
+    def spread(self, x: Tensor, *variables: Expr) -> Tensor:
+        """`x` at full length along `variables`."""
+        lengths = [self.size(v.extent) if v in variables else -1 for v in self.axes]
+        return self.aligned(x).expand(lengths)
+
+    def contract(self, a: Tensor, b: Tensor, axis: Expr) -> Tensor:
+        """The sum of `a * b` along `axis`, as a matrix product."""
+        labels = list(range(len(self.axes)))
+        kept = [i for i in labels if self.axes[i] is not axis]
+        return torch.einsum(self.spread(a, axis), labels, self.spread(b, axis), labels, kept)
+
+    def __call__(self, e: Expr) -> Tensor:
+        x = self._values[e] if e in self._values else self._evaluate(e)
+        self._values[e] = x = self.aligned(x) if x.ndim else x
+        return x
+
+    def _constant(self, value: float, dtype: torch.dtype) -> Tensor:
+        if dtype == BOOL:
+            return self._constant(int(value), INT) != 0
+        if isinstance(value, float) and math.isnan(value):
+            return self._constant(0.0, dtype) / self._constant(0.0, dtype)
+        return torch.full((), value, dtype=dtype, device=self.device)
+
+    def _evaluate(self, e: Expr) -> Tensor:
+        if e.op in ("const", "size"):
+            return self._constant(self.size(e), e.dtype)
+        if e.op == "load":
+            return self._gather(e, e.dtype).to(compute_type(e.dtype))
+        if e.op == "reduce":
+            inner = self.over(e.args[0])
+            body = inner.spread(inner(e.args[1]), e.args[0])
+            return body.amax(-1) if e.attr == "max" else body.amin(-1)
+        args = [self(a) for a in e.args]
+        if e.op == "sum":
+            terms = (x if c == 1 else x * c for x, c in zip(args, e.attr[0], strict=True))
+            total = functools.reduce(operator.add, terms)
+            return total + e.attr[1] if e.attr[1] else total
+        if e.op == "index":
+            return self._checked(args[0], args[1], wraps=e.attr)
+        if e.op in ("cast", "bitcast"):
+            narrow = args[0].to(e.attr).view(e.dtype) if e.attr else args[0].to(e.dtype)
+            return narrow.to(compute_type(e.dtype))
+        return POINTWISE[e.op](*args)
+
+    def _checked(self, value: Tensor, size: Tensor, wraps: bool) -> Tensor:
+        if wraps:
+            value = torch.where(value < 0, value + size, value)
+        bad = (((value < 0) | (value >= size)) & self.used).any()
+        memory = self.memory
+        memory.sound = ~bad if memory.sound is None else memory.sound & ~bad
+        if memory.checks:  # adds 0, or fails as the user's own subscript would have
+            zero = torch.zeros(1, dtype=INT, device=self.device)
+            value = value + zero.index_select(0, bad.long().view(1)).view(())
+        return torch.minimum(value, size - 1).clamp(min=0)
+
+    def _split(
+        self, address: Expr, axes: Sequence[Expr], length: int, dtype: torch.dtype
+    ) -> rows.Rows:
+        def tiles(width: Expr) -> bool:
+            return statically_known_true(length % self.size(width) == 0)
+
+        layout = rows.split(address, axes, tiles)
+        permutes = self.axes[len(self.axes) - len(layout.inner) :] != layout.inner
+        return rows.split(address, (), tiles) if permutes and dtype == INT else layout
+
+    def _columns(self, layout: rows.Rows) -> Tensor:
+        inner = Grid(self.memory, self.sizes).over(*layout.inner)
+        return inner.spread(inner(layout.column), *layout.inner).reshape(-1)
+
+    def _gather(self, load: Expr, dtype: torch.dtype) -> Tensor:
+        """The load's bits, as `dtype`. Where possible, only what was gathered is reinterpreted."""
+        source = self.memory[load.args[0].attr]
+        if statically_known_true(source.numel() * source.itemsize < dtype.itemsize):
+            return self._constant(0, INT).to(dtype)
+        ratio = dtype.itemsize // source.itemsize
+        source = retyped(source, dtype) if ratio == 0 else source
+        ratio = max(ratio, 1)
+        length = source.numel() // ratio
+        if ratio > 1:
+            source = source[: length * ratio]
+        layout = self._split(load.args[1], self.axes, length, dtype)
+        width = self.size(layout.width)
+        table = source.view(length // width, width * ratio)
+        outer = [v for v in self.axes if v not in layout.inner]
+        shape = [1] * len(outer)
+        if layout.row is not ZERO or not statically_known_true(length == width):
+            row = self.aligned(self(layout.row))
+            shape = [row.shape[self.axes.index(v)] for v in outer]
+            table = table.index_select(0, row.reshape(-1).clamp(0, length // width - 1))
+        table = retyped(table, dtype)
+        if not layout.dense:
+            table = table.index_select(1, self._columns(layout))
+        found = table.view(shape + self.shape(layout.inner))
+        return _arranged(found, [*outer, *layout.inner], self.axes)
+
+    def prepare(self, store: Store) -> Callable[[], None]:
+        """Read all that the store needs now; the result makes the write."""
+        if self.is_empty(store.columns):
+            return lambda: None
+        grid = self.over(*(c for c in store.columns if c not in self.axes))
+        own = self.memory[store.buffer.attr].dtype
+        bits = movable(own if own.itemsize == store.dtype.itemsize else store.dtype)
+        if store.value.op == "load" and store.value.dtype == store.dtype:
+            value = grid._gather(store.value, bits)
+        else:
+            value = retyped(grid(store.value).to(store.dtype), bits)
+        length = self.memory[store.buffer.attr].numel() * own.itemsize // bits.itemsize
+        free = grid.axes if self._used is None else store.columns
+        layout = grid._split(store.address, free, length, bits)
+        outer = [v for v in grid.axes if v not in layout.inner]
+        count, width = math.prod(grid.shape(outer)), grid.size(layout.width)
+        value = _arranged(grid.spread(value, *grid.axes), grid.axes, [*outer, *layout.inner])
+        value = value.reshape(count, math.prod(grid.shape(layout.inner)))
+        row = grid.spread(grid(layout.row), *outer).reshape(count).clamp(0, length // width - 1)
+        conditions = []
+        if self._used is not None:
+            # A point that is not used repeats the write of one that is. No row is spare.
+            used = grid.spread(grid.used, *outer).reshape(count)
+            points = torch.arange(count, device=self.device)
+            points = torch.where(used, points, torch.where(used, points, 0).amax())
+            row, value = row.index_select(0, points), value.index_select(0, points)
+            conditions.append(used.any())
+
+        def commit() -> None:
+            if statically_known_true(length == 0):
+                return
+            table = retyped(self.memory[store.buffer.attr], bits).view(length // width, width)
+            if find("index", store.address) and self.memory.sound is not None:
+                conditions.append(self.memory.sound)
+            new = value.contiguous()
+            if conditions or not layout.dense:
+                old = table.index_select(0, row)
+                new = new if layout.dense else old.index_copy(1, grid._columns(layout), new)
+                for condition in conditions:
+                    new = torch.where(condition, new, old)
+            if statically_known_true(count == 1) and statically_known_true(length == width):
+                table.copy_(new)
+            else:
+                table.index_copy_(0, row, new)
+
+        return commit
+
+    def write(self, stores: Sequence[Store]) -> None:
+        for commit in [self.prepare(store) for store in stores]:
+            commit()

@@ -1,0 +1,372 @@
+"""The `aiter` target, on the `amd-aiter` release and on a checkout named by AITER_CHECKOUT."""
+
+import sys
+import types
+from unittest import mock
+
+import aiter_on_cpu
+import harness
+import pytest
+import torch
+import torch.nn.functional as F
+import vendor_cases as cases
+from vendor_cases import PAGE
+
+from compile_paged import lowering
+from compile_paged.lowering.aiter import library
+
+HALF, FP8 = torch.float16, torch.float8_e4m3fn
+ROOTS = {"release": aiter_on_cpu.release(), "checkout": aiter_on_cpu.checkout()}
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NaN in Triton's interpreter
+
+
+def install(name, arch="gfx950"):
+    if ROOTS[name] is None:
+        pytest.skip("needs `pip install --no-deps amd-aiter`, or AITER_CHECKOUT")
+    if torch.cuda.is_available():
+        pytest.skip("runs in Triton's interpreter")
+    with aiter_on_cpu.installed(ROOTS[name], arch) as calls:
+        yield calls
+
+
+@pytest.fixture(params=ROOTS)
+def calls(request):
+    yield from install(request.param)
+
+
+@pytest.fixture
+def recent():
+    yield from install("checkout")
+
+
+@pytest.fixture
+def old():
+    yield from install("release")
+
+
+@pytest.fixture
+def gfx942():
+    yield from install("checkout" if ROOTS["checkout"] else "release", "gfx942")
+
+
+def check(fn, *args, tolerance=8e-3, **settings):
+    report = harness.check(fn, *args, target="aiter", tolerance=tolerance, **settings)
+    assert {match.target for match in report.matches} == {"aiter"}, report.matches[0].declined
+
+
+def check_case(name, **settings):
+    module, args = cases.case(name, 0, HALF)
+    fullgraph = getattr(module, "FULLGRAPH", False)
+    compiled, report = harness.fused(module.fn, target="aiter", fullgraph=fullgraph, **settings)
+    cases.assert_like_eager(module, compiled, args, 8e-3)
+    return report
+
+
+def reason(fn, *args):
+    """Why AITER is not used; the results must be right all the same."""
+    (match,) = harness.check(fn, *args, target="aiter", tolerance=3e-2).matches
+    assert match.target == "triton"
+    return match.declined["aiter"]
+
+
+def shifted_rows(fn, *args):
+    """Which results come from AITER: those that move when it is made to add 1 to its own."""
+
+    def shifting(op, *args, **kwargs):
+        op(*args, **kwargs)
+        (kwargs["out"] if "out" in kwargs else args[2]).add_(1)
+
+    with aiter_on_cpu.calling(shifting):
+        shift = harness.fused(fn, target="aiter")[0](*args) - fn(*args)
+    return (shift - 1).abs() < 0.05
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention/alibi",
+        "attention/chunked_prefill_sdpa",
+        "attention/fp8_per_tensor_scale",
+        "attention/sliding_window_all_layers",
+        "attention/soft_cap_kv_in_block",
+        "hazards/empty_sequence_sdpa_zeros",
+        "hazards/negative_block_ids",
+    ],
+)
+def test_attention(calls, name):
+    check_case(name)
+    assert calls == {"unified_attention": 1}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention/alibi",
+        "attention/packed_varlen",
+        "attention/sliding_window_all_layers",
+        "mla/sparse_topk_indices",
+    ],
+)
+def test_aiter_computes_every_standard_row(calls, name):
+    module, args = cases.case(name, 0, HALF)
+    assert shifted_rows(module.fn, *args).all()
+
+
+def test_sizes_may_change(calls):
+    compiled, report = harness.fused(cases.step, target="aiter")
+    for lengths, width in (([5, 30], 2), ([40, 3, 17], 3), ([520, 9, 1], 4), ([600], 40)):
+        args = cases.step_inputs(lengths, width, HALF)
+        cases.assert_like_eager(types.SimpleNamespace(fn=cases.step), compiled, args, 8e-3)
+    assert {match.target for match in report.matches} == {"aiter"}
+    assert calls == {"unified_attention": 4, "reshape_and_cache_flash": 4}
+
+
+def test_rows_that_are_not_causal_are_redone(calls):
+    *inputs, ends = cases.attention_inputs([40, 2, 60], tokens=3, dtype=HALF)
+    ends[2] = torch.tensor([30, 31, 7])
+    check(cases.attend, *inputs, ends)
+    by_aiter = shifted_rows(cases.attend, *inputs, ends).flatten(2).all(-1)
+    assert by_aiter.tolist() == [[True] * 3, [False] * 3, [False] * 3]
+
+
+def test_garbage_beyond_a_length_does_not_spread(calls):
+    q, k, v, table, ends = cases.attention_inputs([20, 33], dtype=HALF)
+    dirty = (cases.with_garbage(x, table, [20, 33]) for x in (k, v))
+    got = harness.fused(cases.attend, target="aiter")[0](q, *dirty, table, ends)
+    torch.testing.assert_close(got, cases.attend(q, k, v, table, ends), atol=8e-3, rtol=0)
+
+
+def test_a_bad_page_never_reaches_aiter(calls):
+    q, k, v, table, ends = cases.attention_inputs([20, 33], dtype=HALF)
+    table[1, 2] = len(k)
+    with pytest.raises(Exception, match=r"(?i)index|bounds"):
+        harness.fused(cases.attend, target="aiter")[0](q, k, v, table, ends)
+    assert not calls
+
+
+def test_packed_tokens_out_of_order(calls):
+    def fn(q, k, v, table, request, starts):
+        ends = torch.arange(len(q)) - starts[request] + 9
+        return cases.attend(q[:, None], k, v, table[request], ends[:, None])
+
+    _, k, v, table, _ = cases.attention_inputs([1, 1, 1], dtype=HALF)
+    request, starts = torch.tensor([0, 0, 2, 2, 1, 1, 1]), torch.tensor([0, 4, 2])
+    check(fn, torch.randn(7, 4, 32, dtype=HALF), k, v, table, request, starts)
+    assert calls == {"unified_attention": 1}
+
+
+def test_sparse_mla(calls):
+    check_case("mla/sparse_topk_indices", dynamic=True)
+    assert calls == {"unified_attention_sparse_mla": 1}
+
+
+def mla(q, cache, table, ends):
+    rows = cache[table].flatten(1, 2)
+    scores = torch.einsum("bthd,bnd->bthn", q, rows) * 0.1
+    is_dead = torch.arange(rows.shape[1]) >= ends[:, :, None, None]
+    weights = scores.masked_fill(is_dead, -torch.inf).softmax(-1)
+    return torch.einsum("bthn,bnd->bthd", weights, rows[..., :64])
+
+
+def mla_inputs(tokens):
+    *_, table, ends = cases.attention_inputs([45, 20], tokens=tokens)
+    return torch.randn(2, tokens, 6, 80).half(), torch.randn(60, PAGE, 80).half(), table, ends
+
+
+@pytest.mark.parametrize("tokens, op", [(1, "decode"), (3, "decode"), (11, "prefill")])
+def test_mla(recent, tokens, op):
+    check(mla, *mla_inputs(tokens))
+    assert recent == {f"mla_{op}_fwd": 1}
+    assert shifted_rows(mla, *mla_inputs(tokens)).all()
+
+
+def ragged_logits(q, k, scales, weights, starts, ends):
+    products = torch.einsum("mhd,nd->mhn", q.float(), k.float()) * scales
+    logits = (products.relu() * weights[..., None]).sum(1)
+    keys = torch.arange(len(k))
+    return logits.masked_fill((keys < starts[:, None]) | (keys >= ends[:, None]), -torch.inf)
+
+
+def ragged_inputs(dtype=FP8):
+    q, k = torch.randn(5, 16, 32).to(dtype), torch.randn(150, 32).to(dtype)
+    starts, ends = torch.tensor([0, 3, 20, 9, 140]), torch.tensor([150, 8, 149, 4, 150])
+    return q, k, torch.rand(150), torch.randn(5, 16), starts, ends
+
+
+def best_logits(*args):
+    logits = ragged_logits(*args)
+    best, columns = logits.topk(12)
+    return best, columns.masked_fill(best == -torch.inf, -1)
+
+
+def test_ragged_logits_and_top_k(recent):
+    check(best_logits, *ragged_inputs(), tolerance=1e-4)
+    assert recent == {"fp8_mqa_logits": 1, "top_k_per_row_prefill": 1}
+
+
+def test_logits_are_aiters_own(recent):
+    args = ragged_inputs()
+    with aiter_on_cpu.calling(lambda op, *args: 2 * op(*args)):
+        got = harness.fused(ragged_logits, target="aiter")[0](*args)
+    torch.testing.assert_close(got, 2 * ragged_logits(*args), atol=1e-3, rtol=1e-4)
+
+
+def test_logits_keep_to_the_workspace(recent):
+    two_rows = 2 * 8 * (150 + 256)
+    build = lowering.target("aiter").build
+    with mock.patch.object(
+        lowering.target("aiter"), "build", lambda s, d, _: build(s, d, two_rows)
+    ):
+        check(best_logits, *ragged_inputs(), tolerance=1e-4)
+    assert recent["fp8_mqa_logits"] == 3
+
+
+def unpack(cache):
+    values, scales = cache.flatten(1).split([PAGE * 128, PAGE * 4], 1)
+    return values.unflatten(1, (PAGE, 128)), scales.view(torch.float32)
+
+
+def paged_logits(q, cache, weights, table, ends):
+    values, scales = unpack(cache)
+    k = values.view(FP8)[table].flatten(1, 2)
+    products = torch.einsum("bthd,bnd->bthn", q.float(), k.float())
+    logits = (products.relu() * weights[..., None]).sum(2) * scales[table].flatten(1)[:, None]
+    return logits.masked_fill(torch.arange(k.shape[1]) >= ends[..., None], -torch.inf)
+
+
+def packed_cache():
+    values = torch.randn(60, PAGE * 128).to(FP8).view(torch.uint8)
+    return torch.cat([values, torch.rand(60, PAGE).view(torch.uint8)], 1).view(60, PAGE, 132)
+
+
+@pytest.mark.parametrize("oddity", [None, "negative scale", "NaN query"])
+def test_paged_logits(recent, oddity):
+    *_, table, ends = cases.attention_inputs([50, 17], tokens=2)
+    q, cache = torch.randn(2, 2, 16, 128), packed_cache()
+    if oddity == "negative scale":
+        unpack(cache)[1][table[0, 1], 3] = -1
+    if oddity == "NaN query":
+        q[1, 0, 3, 5] = torch.nan
+    check(paged_logits, q.to(FP8), cache, torch.randn(2, 2, 16), table, ends, tolerance=1e-3)
+    assert recent == {"deepgemm_fp8_paged_mqa_logits_stage1": 1}
+
+
+def quantise(cache, k, slots):
+    scale = (k.float().abs().amax(1, keepdim=True).clamp(min=1e-4) / 448).log2().ceil().exp2()
+    pages, at = cache.flatten(1), (slots // PAGE, slots % PAGE)
+    values = pages[:, : PAGE * 128].unflatten(1, (PAGE, 128))
+    values[at] = (k.float() / scale).to(FP8).view(torch.uint8)
+    pages[:, PAGE * 128 :].view(torch.float32)[at] = scale[:, 0]
+
+
+def test_quantised_write(calls):
+    check(quantise, packed_cache(), torch.randn(3, 128).half(), torch.tensor([70, -1, 3]))
+    assert calls == {"indexer_k_quant_and_cache": 1}
+
+
+@pytest.mark.parametrize("positions", [[*range(20), *range(35)], [40, 41, 0, 7, *range(1, 16)] * 3])
+def test_gather(calls, positions):
+    def fn(cache, table, request, position):
+        return unpack(cache)[0][table[request, position // PAGE], position % PAGE]
+
+    table, position = cases.attention_inputs([1, 1])[3], torch.tensor(positions)
+    check(fn, packed_cache(), table, (torch.arange(len(position)) >= 20).long(), position)
+    assert calls == {"cp_gather_indexer_k_quant_cache": 1}
+
+
+def expand(cache, scale, rows, weight):
+    rows = cache[rows] if scale is None else (cache[rows].float() * scale).to(weight.dtype)
+    k, v = F.linear(rows[:, :512], weight).view(-1, 2, 48).split([32, 16], -1)
+    return torch.cat([k, rows[:, None, 512:].expand(-1, 2, -1)], -1), v.contiguous()
+
+
+def expand_inputs(dtype, scale):
+    weight = (torch.randn(96, 512) / 23).bfloat16()
+    return torch.randn(30, 576).to(dtype), scale, torch.randint(-30, 30, [21]), weight
+
+
+@pytest.mark.parametrize("dtype, scale", [(torch.bfloat16, None), (FP8, torch.tensor([0.5]))])
+def test_expansion(recent, dtype, scale):
+    check(expand, *expand_inputs(dtype, scale), tolerance=3e-2)
+    assert recent == {"gather_kv_b_proj": 1}
+
+
+def test_a_scaled_bfloat16_cache_is_declined(recent):
+    assert "ignores the scale" in reason(
+        expand, *expand_inputs(torch.bfloat16, torch.tensor([0.5]))
+    )
+
+
+def test_a_negative_slot_wraps(calls):
+    *inputs, slots = cases.step_inputs([5, 30], dtype=HALF)
+    slots[0] = -1
+    check(cases.step, *inputs, slots)
+    assert calls["reshape_and_cache_flash"] == 1
+
+
+@pytest.mark.parametrize(
+    "name, op",
+    [
+        ("padding_filtered_by_mask", "reshape_and_cache_flash"),
+        ("slots_from_block_table", "reshape_and_cache_flash"),
+        ("swap_blocks", "swap_blocks"),
+    ],
+)
+def test_writes(calls, name, op):
+    check_case(f"writes/{name}")
+    assert set(calls) == {op}
+
+
+def test_mla_write(calls):
+    def fn(cache, latent, rope, slots):
+        cache.view(-1, 80)[slots] = torch.cat([latent, rope], 1)
+
+    check(
+        fn,
+        torch.randn(9, PAGE, 80),
+        torch.randn(3, 64),
+        torch.randn(3, 16),
+        torch.tensor([9, -1, 0]),
+    )
+    assert calls == {"concat_and_cache_mla": 1}
+
+
+@pytest.mark.parametrize("pairs, count", [([[0, 4], [1, -1]], 1), ([[0, 1], [1, 2]], 0)])
+def test_only_copies_that_cannot_race_go_to_aiter(calls, pairs, count):
+    def fn(caches, pairs):
+        for cache in caches:
+            cache[pairs[:, 1]] = cache[pairs[:, 0]]
+
+    check(fn, [torch.randn(9, PAGE, 2, 8) for _ in range(3)], torch.tensor(pairs))
+    assert calls["copy_blocks"] == count
+
+
+def test_float32_is_declined(calls):
+    assert "float16" in reason(cases.attend, *cases.attention_inputs([5, 30]))
+
+
+def test_the_other_fp8_flavour_is_declined(gfx942):
+    module, args = cases.case("attention/fp8_per_tensor_scale", 0, HALF)
+    assert "on gfx942 its 8-bit type is torch.float8_e4m3fnuz" in reason(module.fn, *args)
+
+
+def test_known_faults_of_the_release_are_avoided(old):
+    assert "may write out of bounds" in reason(ragged_logits, *ragged_inputs())
+    assert f"needs AITER {library.RECENT}" in reason(mla, *mla_inputs(1))
+
+
+def test_auto_prefers_aiter_on_rocm(calls, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert lowering.resolve("auto", torch.device("cuda")) == "aiter"
+
+
+@pytest.mark.parametrize("found", [None, types.ModuleType("aiter")], ids=["absent", "unrelated"])
+def test_without_aiter(monkeypatch, found):
+    monkeypatch.setitem(sys.modules, "aiter", found)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    library.absent.cache_clear()
+    assert lowering.resolve("auto", torch.device("cuda")) == "triton"
+    compiled = torch.compile(cases.attend, backend="paged", options={"target": "aiter"})
+    with pytest.raises(Exception, match="ROCm/aiter"):
+        compiled(*cases.attention_inputs([5, 30]))
+    library.absent.cache_clear()
