@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.utils._sympy.functions import FloorDiv
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
@@ -43,18 +44,27 @@ class Sizes:
         self._shared: set[sympy.Symbol] = set()
         self._known: dict[sympy.Expr, Expr] = {}
         self._shapes: dict[Node, tuple[Expr, ...]] = {}
-        self._is_one: dict[sympy.Expr, bool] = {}
+        self._pinned: dict[sympy.Expr, int | None] = {}
         for node in graph.nodes:
             self._note(node)
-            self._note_ones(nodes.value(node))
+            self._pin(nodes.value(node))
 
-    def _note_ones(self, example: Any) -> None:
-        """An extent such as `(a - b) // 4` stays symbolic though it is 1, and broadcasts."""
+    def _pin(self, example: Any) -> None:
+        """Some extents stay symbolic though a guard on the whole of them costs nothing.
+
+        One such as `(a - b) // 4` broadcasts when it is 1. And a pool of `s` slots that is viewed
+        as pages of 16 gets a page size of `s // (s // 16)`.
+        """
         for n in example.shape if isinstance(example, torch.Tensor) else ():
-            if isinstance(n, torch.SymInt) and (x := n.node.expr) not in self._is_one:
-                self._env = n.node.shape_env
-                hint = x.xreplace(self._env.backed_var_to_val)
-                self._is_one[x] = hint == 1 if hint.is_number else statically_known_true(n == 1)
+            if not isinstance(n, torch.SymInt) or (x := n.node.expr) in self._pinned:
+                continue
+            self._env = n.node.shape_env
+            hint = x.xreplace(self._env.backed_var_to_val)
+            cancels = isinstance(x, FloorDiv) and x.base.free_symbols <= x.divisor.free_symbols
+            if hint.is_number:
+                self._pinned[x] = int(hint) if hint == 1 or cancels else None
+            else:
+                self._pinned[x] = 1 if statically_known_true(n == 1) else None
 
     def _note(self, node: Node) -> None:
         example = nodes.value(node)
@@ -111,8 +121,8 @@ class Sizes:
 
     def _translate(self, x: sympy.Expr) -> Expr:
         kind = type(x).__name__
-        if x.is_Integer or self._is_one.get(x):
-            return const(int(x) if x.is_Integer else 1)
+        if x.is_Integer or self._pinned.get(x):
+            return const(self._pinned.get(x) or int(x))
         if x.is_Symbol:
             x = self._representative(x)
             if x in self.fixed:
@@ -201,9 +211,9 @@ class Sizes:
         return scalar.evaluate(e, {s: int(v) for s, v in hints.items()})
 
     def install_guards(self) -> None:
-        for x in (x for x, is_one in self._is_one.items() if is_one):
-            if all(self.hint(symbol) is not None for symbol in x.free_symbols):
-                self._env.evaluate_expr(sympy.Eq(x, 1))
+        for x, value in self._pinned.items():
+            if value and all(self.hint(symbol) is not None for symbol in x.free_symbols):
+                self._env.evaluate_expr(sympy.Eq(x, value))
         for symbol, hint in self.fixed.items():
             if symbol.is_integer:
                 self._env.evaluate_expr(sympy.Eq(symbol, hint))

@@ -97,12 +97,8 @@ def test_position_buckets_are_eagers():
         buckets = (((torch.arange(k.shape[1]) + 8) / 8).log() / torch.tensor(4.0).log() * 2).long()
         return (q @ k.mT + biases[buckets]).softmax(-1) @ k
 
-    args = (
-        torch.randn(2, 3, 8),
-        torch.randn(8, 32, 8),
-        torch.arange(8).view(2, 4),
-        torch.randn(9) * 9,
-    )
+    args = torch.randn(2, 3, 8), torch.randn(8, 32, 8), torch.arange(8).view(2, 4)
+    args += (torch.randn(9) * 9,)
     assert harness.kinds(harness.check(biased, *args)) == ["attention"]
 
 
