@@ -92,7 +92,7 @@ class Report:
     def __str__(self) -> str:
         blocks = [f"{plural(self.graphs, 'graph')}: {self.summary()}"]
         if self.matches:
-            blocks.append(_table([("count", "kind", "target", "lines", "avoids"), *rows(self)]))
+            blocks.append(_table([("count", "kind", "target", "avoids", "lines"), *rows(self)]))
         blocks += [f"{text}{_times(n)}" for text, n in Counter(remarks(self)).items()]
         return "\n\n".join(blocks)
 
@@ -138,14 +138,14 @@ def folded(matches: Iterable[Match]) -> list[list[Match]]:
 
 
 def rows(report: Report) -> list[tuple[str, ...]]:
-    """Count, kind, target, lines, bytes avoided and description of each set of equal matches."""
+    """Count, kind, target, bytes avoided, lines and description of each set of equal matches."""
     result: list[tuple[str, ...]] = []
     for group in folded(report.matches):
         first, sizes = group[0], [m.bytes_avoided for m in group]
         avoided = byte_size(None if None in sizes else sum(filter(None, sizes)))
         lines = _spans(first.source, [line for m in group for line in m.lines])
         result.append(
-            (str(len(group)), first.kind, first.target, lines, avoided, first.description)
+            (str(len(group)), first.kind, first.target, avoided, lines, first.description)
         )
     return result
 

@@ -108,6 +108,28 @@ def top_scores_only(q, k_cache, v_cache, table, lens):
     return scores.softmax(-1) @ pages(v_cache, table)
 
 
+def normalised_values(q, k_cache, v_cache, table, lens):
+    v = F.rms_norm(pages(v_cache, table), (DIM,))  # here
+    return masked(q @ pages(k_cache, table).mT, lens).softmax(-1) @ v
+
+
+def gelu_scores(q, k_cache, v_cache, table, lens):
+    scores = F.gelu(q @ pages(k_cache, table).mT, approximate="tanh")  # here
+    return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
+
+
+def gelu_by_hand(q, k_cache, v_cache, table, lens):
+    x = q @ pages(k_cache, table).mT
+    scores = x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+    return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
+
+
+def keys_logged(q, k_cache, v_cache, table, lens):
+    k = pages(k_cache, table)
+    typical = k.median()  # here
+    return masked(q @ k.mT, lens).softmax(-1) @ pages(v_cache, table), typical
+
+
 def heavy_hitters(q, k_cache, v_cache, table, lens):
     weights = masked(q @ pages(k_cache, table).mT, lens).softmax(-1)
     importance = weights.sum(1)  # here
@@ -193,6 +215,9 @@ CASES = [
     case(pruned_weights, "`clamp`", "softmax", attend),
     case(cumulative_decay, "`cumsum`", "pointwise", attend),
     case(talking_heads, "mixes the scores", "pointwise", attend, with_extra(HEADS, HEADS), batch),
+    case(top_scores_only, "`topk`", "drop", attend),
+    case(normalised_values, "`mean`", "before the cache write", attend),
+    case(gelu_scores, "`gelu`", "`tanh`", gelu_by_hand),
     case(heavy_hitters, "`sum`", "drop", attend),
     case(sigmoid_attention, "softmax", "softmax", attend),
     case(wide_head, "1024", "head", wide_head, lambda: batch(dim=1040), batch),
@@ -221,9 +246,11 @@ def test_near_miss(fn, kind, cause, advice, followed, inputs, new_inputs):
     assert kind in kinds(report) and not report.misses
 
 
-def test_scores_that_outlive_their_fused_op_are_a_miss():
-    (miss,) = report_on(top_scores_only, batch()).misses
-    assert miss.source == marked_line(top_scores_only) and "`topk`" in miss.reason
+def test_pages_that_outlive_their_fused_op_are_a_miss():
+    report = report_on(keys_logged, batch())
+    (miss,) = report.misses
+    assert kinds(report) == ["attention"] and miss.source == marked_line(keys_logged)
+    assert "pages are still gathered" in miss.reason and "`median`" in miss.reason
 
 
 def test_gradients_are_a_miss_that_no_grad_cures():

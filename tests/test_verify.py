@@ -26,9 +26,9 @@ def verified(fn, target="reference", **settings):
     )
 
 
-def case(name, dtype=torch.float32):
+def case(name, dtype=torch.float32, device="cpu"):
     module = load(Path(__file__).parent / "corpus" / f"{name}.py")
-    return module.fn, module.inputs(1, torch.device("cpu"), dtype)
+    return module.fn, module.inputs(1, torch.device(device), dtype)
 
 
 @pytest.fixture
@@ -77,8 +77,9 @@ def test_results_and_caches_are_those_of_a_plain_run(dynamic):
     ],
 )
 def test_sound_kernels_pass(name):
-    fn, args = case(name, torch.bfloat16)
-    options = {"verify": True, "target": "reference"}
+    device, target = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "reference")
+    fn, args = case(name, torch.bfloat16, device)
+    options = {"verify": True, "target": target}
     assert compile_paged.explain(fn, fullgraph=True, options=options)(*args).matches
 
 

@@ -31,8 +31,8 @@ _KNOWN = {
         "`torch._dynamo.config.capture_dynamic_output_shape_ops = True`",
     ),
     r"[Dd]ata.dependent (branching|jump)": (
-        "Python branches on a tensor's value",
-        "use `torch.where` or a mask, or decide outside the compiled function",
+        "Python branches on a tensor's value (`if`, `while`, `assert`)",
+        "use `torch.where` or a mask, or do this outside the compiled function",
     ),
 }
 

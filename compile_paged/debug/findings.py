@@ -10,16 +10,26 @@ from torch.fx import Node
 from compile_paged.debug import breaks
 from compile_paged.debug.names import Names, bytes_of, is_view
 from compile_paged.debug.words import Words
-from compile_paged.ir.spec import Attention, Step
+from compile_paged.ir.spec import Attention, Step, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, source_of
 from compile_paged.passes.fusion import Fusion
+from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.survey import Role
 from compile_paged.report import Match, Miss, Report, grouped, place
 
 if TYPE_CHECKING:
     from compile_paged.compiler import Compilation
+
+_STILL_SCORED = (
+    "the scores are still built in full",
+    "drop that use of the scores, or keep only a maximum or a sum along the keys",
+)
+_STILL_GATHERED = (
+    "the pages are still gathered in full",
+    "drop that use of the pages, or compute it before they are written to the cache",
+)
 
 
 def report(done: Compilation) -> Report:
@@ -37,26 +47,33 @@ def _misses(refusals: list[Refusal]) -> list[Miss]:
 
 
 def survivors(done: Compilation) -> Iterator[Refusal]:
-    """A fused op saves little while other code still has its scores built."""
+    """A fused op saves little while other code still has its scores or its pages built."""
     assert done.plan is not None
-    survey = done.plan.scene.survey
+    scene = done.plan.scene
 
     def runs(node: Node) -> bool:
-        return id(nodes.value(node)) in done.kept and node not in survey.attention
+        is_kept = node.op != "output" and id(nodes.value(node)) in done.kept
+        return is_kept and node not in scene.replaced
 
     for part in (part for fusion in done.fusions for part in fusion.parts or [fusion]):
-        products = (n for n in part.region if nodes.name(n) in nodes.PRODUCTS and runs(n))
-        if user := next((n for n in products if survey[n] & Role.SCORES), None):
-            while (user in part.region or is_view(user)) and (
-                later := list(filter(runs, user.users))
-            ):
-                user = later[0]
-            why = Decline(
-                f"the scores are still built in full beside the fused op, for `{nodes.name(user)}`",
-                user,
-                "drop that use of the scores, or keep only a maximum or a sum along the keys",
-            )
-            yield Refusal(part.kind, part.anchor, why)
+        if not isinstance(step := part.steps[principal(part.steps)], Tiled):
+            continue
+        operands = [d.k for d in step.dots] + list(filter(None, [getattr(step, "value", None)]))
+        caches = {ref.base for ref in refs(*operands) if scene.memory.may_be_cache(ref.base)}
+        left = [n for n in part.region if nodes.is_tensor(n) and runs(n)]
+        scores = [
+            n for n in left if nodes.name(n) in nodes.PRODUCTS and scene.survey[n] & Role.SCORES
+        ]
+        gathers = [n for n in left if nodes.name(n) in nodes.GATHERS]
+        pages = [n for n in gathers if scene.memory.base[nodes.operands(n)[0]] in caches]
+        if not (node := next(iter(scores + pages), None)):
+            continue
+        while (is_own := node in left or is_view(node)) and any(map(runs, nodes.readers(node))):
+            node = next(filter(runs, nodes.readers(node)))
+        use = "" if is_own else f", for {nodes.label(node)}"
+        what, advice = _STILL_SCORED if scores else _STILL_GATHERED
+        why = Decline(f"{what} beside the fused op{use}", node, advice)
+        yield Refusal(part.kind, part.anchor, why)
 
 
 def absorbed(done: Compilation) -> dict[Node, Fusion]:

@@ -46,7 +46,11 @@ def render(artefacts: Artefacts, function: str, files: list[str]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"short": report.short, "bytes": report.byte_size}
-    environment.filters |= {"base": os.path.basename, "code": report.code_at}
+    environment.filters |= {
+        "base": os.path.basename,
+        "code": report.code_at,
+        "plural": report.plural,
+    }
     return environment.get_template("page.html.jinja").render(
         function=function,
         summary=found.summary(),

@@ -18,7 +18,7 @@ from compile_paged.passes.memory import Ref
 from compile_paged.passes.survey import Role
 from compile_paged.report import plural
 
-_MOST_NAMES = 4
+_MOST_NAMES, _MOST_TERMS = 4, 12
 
 
 class Words:
@@ -162,7 +162,9 @@ class Words:
             is_read = self.sizes.hint(symbol) is None and symbol in self.sizes.definition
             return self.names(self.sizes.definition[symbol]) if is_read else self._number(x)
 
-        return formula(_unclamped(e), name)
+        if len(list(walk(_without_loads(e := _unclamped(e))))) > _MOST_TERMS:
+            return f"f({', '.join(dict.fromkeys(filter(None, map(name, find('load', e)))))})"
+        return formula(e, name)
 
     def _scatter(self, steps: list[Step]) -> str:
         nests = [nest for step in steps if isinstance(step, Scatter) for nest in step.nests]

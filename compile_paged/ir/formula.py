@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from compile_paged.ir.expr import TRUE, Expr
-from compile_paged.ir.spec import Attention, Expand, Indexer, Nest, Scatter, Step, Store
+from compile_paged.ir.expr import TRUE, Expr, walk
+from compile_paged.ir.spec import (
+    Attention,
+    Expand,
+    Indexer,
+    Nest,
+    Scatter,
+    Step,
+    Store,
+    expressions,
+)
 
 _INFIX = {
     **{"add": "+", "mul": "*", "truediv": "/", "pow": "**", "div": "//", "mod": "%", "prod": "*"},
     **{"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!=", "and": "and", "or": "or"},
     **{"bitand": "&", "bitor": "|", "bitxor": "^", "shl": "<<", "shr": ">>"},
 }
-
-
+_LONG = 48  # characters, beyond which a part that is used twice gets a name
 Namer = Callable[[Expr], str | None]
 
 
@@ -64,11 +73,16 @@ def formula(e: Expr, name: Namer = lambda e: None) -> str:
 
 def describe(step: Step, buffers: Sequence[str] = ()) -> str:
     """A step as the loops that define it. `buffers` names its buffer slots."""
-
-    def name(e: Expr) -> str | None:
-        return buffers[e.attr] if buffers and e.op == "buffer" else None
-
-    return "\n".join(_Loops(name).step(step))
+    roots = list(expressions(step))
+    parts = list(walk(*roots))
+    uses = Counter([*roots, *(arg for e in parts for arg in e.args)])
+    names = {e: buffers[e.attr] for e in parts if buffers and e.op == "buffer"}
+    notes: list[str] = []
+    for e in parts:  # written out in full, shared parts could grow exponentially
+        if uses[e] > 1 and e.args and len(text := formula(e, names.get)) > _LONG:
+            names[e] = f"t{len(notes)}"
+            notes.append(f"    {names[e]} = {text}")
+    return "\n".join([*_Loops(names.get).step(step), *["where:"] * bool(notes), *notes])
 
 
 class _Loops:
