@@ -12,6 +12,7 @@ from compile_paged.ir import algebra
 from compile_paged.ir.expr import Expr, buffer
 from compile_paged.ir.spec import Array, Step, Store
 from compile_paged.passes import nodes
+from compile_paged.passes.decline import Decline
 from compile_paged.passes.memory import Memory
 from compile_paged.passes.sizes import Sizes
 from compile_paged.passes.survey import Survey
@@ -55,7 +56,7 @@ class Fusion:
     region: list[Node]  # every computation that the op absorbs
     parts: list[Fusion] = field(default_factory=list)  # those that were merged into this one
     bindings: dict[object, Expr] = field(default_factory=dict)  # sizes that merging introduced
-    notes: list[str] = field(default_factory=list)
+    shortfall: Decline | None = None  # why some of its pages are still gathered
 
 
 class Scene:

@@ -172,4 +172,5 @@ def plan(graph: Graph) -> Plan:
     for fusion in fusions:
         if not fusion.parts:
             fusion.steps = tuple(map(scan.bounded, fusion.steps))
-    return Plan(scene, order, calls.plan(scene, fusions), list(search.refusals.values()))
+    refusals = [Refusal(f.kind, f.anchor, f.shortfall) for f in search.fusions if f.shortfall]
+    return Plan(scene, order, calls.plan(scene, fusions), [*search.refusals.values(), *refusals])

@@ -81,7 +81,7 @@ class Sizes:
                     self._same[second] = first
         elif node.op == "placeholder" and nodes.is_tensor(node):
             is_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
-            symbols = [
+            symbols: list[set[sympy.Symbol]] = [
                 n.node.expr.free_symbols if isinstance(n, torch.SymInt) else set()
                 for n in example.shape
             ]

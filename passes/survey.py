@@ -126,9 +126,9 @@ class Survey:
             self.projections.append(node)
         pair = nodes.operands(node)[-2:]
         weights = [self.memory.base[x] for x in pair]
-        for x, base, rows in zip(pair, weights, (b, a), strict=True):
-            is_matrix = 2 in (nodes.value(x).ndim, nodes.value(base).ndim)
-            if is_matrix and self.memory.is_input(x) and rows & (Role.GATHERED | Role.FILLED):
+        for factor, base, rows in zip(pair, weights, (b, a), strict=True):
+            is_matrix = 2 in (nodes.value(factor).ndim, nodes.value(base).ndim)
+            if is_matrix and self.memory.is_input(factor) and rows & (Role.GATHERED | Role.FILLED):
                 origin |= Role.LATENT
         if any(weight.meta.get("is_parameter") for weight in weights):
             return both & Role.GATHERED | origin

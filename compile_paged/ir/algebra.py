@@ -223,8 +223,8 @@ def _interval(e: Expr) -> Interval:
         (low, high), most = interval(e.args[0]), interval(e.args[1])[1] - 1
         return 0, min(high, most) if low >= 0 else most
     if e.op in ("min", "max"):
-        (a, b), (c, d), choose = *map(interval, e.args), min if e.op == "min" else max
-        return choose(a, c), choose(b, d)
+        (a, b), choose = map(interval, e.args), min if e.op == "min" else max
+        return choose(a[0], b[0]), choose(a[1], b[1])
     if e.op in ("where", "pick"):
         arms = [interval(a) for a in e.args[1:]]
         return min(a[0] for a in arms), max(a[1] for a in arms)

@@ -38,8 +38,7 @@ def _operand(condition: Expr, a: Expr, b: Expr) -> Expr:
     """Shared terms of an address stay outside, and so do its strides."""
     if a is b or not a.is_int:
         return choice(condition, a, b)
-    x, y = algebra.terms(a), algebra.terms(b)
-    shared = algebra.from_terms({m: c for m, c in x.items() if y.get(m) == c})
+    shared = algebra.from_terms(dict(algebra.terms(a).items() & algebra.terms(b).items()))
     x, y = (algebra.strides(algebra.sub(e, shared)) for e in (a, b))
     parts = [shared]
     for term, stride in list(x.items()):

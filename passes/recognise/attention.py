@@ -287,5 +287,10 @@ class _Match:
             outputs=self.outputs,
             root=self.root,
         )
-        found = (*self.products.before, *steps(draft), *self.after)
-        return Fusion("attention", found, self.replaces, self.root, list(self.lifter.seen))
+        found: tuple[spec.Step, ...] = (*self.products.before, *steps(draft), *self.after)
+        fusion = Fusion("attention", found, self.replaces, self.root, list(self.lifter.seen))
+        for what, operands in (("values", self.values), ("keys", [d.k for d in draft.dots])):
+            for ref in refs(*operands):
+                if ref in self.lifter.opaque and self.scene.survey[ref.base] & Role.PAGED:
+                    fusion.shortfall = causes.hidden(self.scene, self.lifter, ref, what)
+        return fusion
