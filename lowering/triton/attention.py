@@ -10,9 +10,9 @@ from compile_paged.lowering.triton import hopper, merge, schedule, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.softmax import Axes, Softmax
-from compile_paged.lowering.triton.source import Source
 from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import AttentionConfig
+from compile_paged.lowering.triton.writer import Source
 
 
 def plan(plan: Plan, step: Attention) -> None:

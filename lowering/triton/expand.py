@@ -13,8 +13,8 @@ from compile_paged.lowering.triton import printer, products, staging, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tuning import ExpandConfig
+from compile_paged.lowering.triton.writer import Axis, Source
 
 _COPIED = 64  # columns at a time
 
@@ -44,7 +44,6 @@ def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
         _compute(source, step, config, Axis("row", config.rows), None)
         source.leave_faults()
         return
-    source.filler_registers = config.registers
     shapes, height = {0: [config.columns, config.depth]}, config.rows // config.teams
     ring = staging.Ring(source, step.operands, shapes, config.stages, config.teams)
     for team in range(config.teams):
@@ -132,9 +131,9 @@ def _stream(
         with _turns(rows, store, length):
             ring.take()
             scope, zeros = _lay(sum_rows, store, sums[1]), source.full(sums, 0, "float32")
-            operands = f"held, {ring.slot(0, back=1)}.permute((1, 0)), {zeros}"
+            operands = f"held, {ring.slot(0)}.permute((1, 0)), {zeros}"
             scope.bind(dot_slot(0), f"hopper.warpgroup_mma({operands}, use_acc=False)", *sums)
-            ring.free(back=1)
+            ring.free()
             x = printer.whole(scope, printer.held(scope, store.value, store.dtype), *sums)
             scope.report([x], summed)
             scope = _lay(rows, store, grid[1])

@@ -10,9 +10,9 @@ from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import IndexerConfig
+from compile_paged.lowering.triton.writer import Axis, Source
 
 
 def plan(plan: Plan, step: Indexer) -> None:
@@ -104,7 +104,7 @@ class _Logits:
             self._step(blocks, lookups)
             lookups.fetch("(tile + 1)")
         if not step.rank:
-            width, length = value(piece.rows, step.key.extent), self.config.keys
+            width, length = printer.integer(piece.rows, step.key.extent), self.config.keys
             tiles = f"({width} + {length - 1}) // {length}"
             first = f"tl.where({self.keys.count} > 0, {self.keys.first}, 0)"
             with source.block("if at == begin"):

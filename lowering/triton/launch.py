@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -24,7 +25,7 @@ from compile_paged.ir.scalar import count, evaluate
 from compile_paged.lowering.triton import formats, prelude
 from compile_paged.lowering.triton.hardware import Hardware
 from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
-from compile_paged.lowering.triton.source import BAD_INDEX, Source
+from compile_paged.lowering.triton.writer import BAD_INDEX, Source
 
 Config = TypeVar("Config", bound=Hashable)
 Skeleton = Callable[[Source, Any, Any], None]
@@ -223,7 +224,9 @@ class Launcher:
             with torch.cuda.device(device):
                 return self.run(device, buffers, sizes)
         pointers = [b.data_ptr() for b in buffers]
-        odd = tuple([slot for slot, pointer in enumerate(pointers) if pointer & 15])
+        odd: tuple[int, ...] = ()
+        if functools.reduce(operator.or_, pointers) % 16:
+            odd = tuple(slot for slot, pointer in enumerate(pointers) if pointer % 16)
         tf32 = self._float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         scratch, launches = self._prepared(tuple(sizes), odd, tf32)
         if scratch:

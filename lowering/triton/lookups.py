@@ -12,8 +12,8 @@ from dataclasses import replace
 from compile_paged.ir.expr import Expr, find
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis
 from compile_paged.lowering.triton.tiles import Keys
+from compile_paged.lowering.triton.writer import Axis
 
 
 class Lookups:

@@ -13,11 +13,10 @@ from compile_paged.ir.expr import FLOAT
 from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
 from compile_paged.lowering.triton import printer, products, tuning
 from compile_paged.lowering.triton.launch import Binary, Plan
-from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope
-from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tiles import Tile, Units
 from compile_paged.lowering.triton.tuning import AttentionConfig, MergeConfig
+from compile_paged.lowering.triton.writer import Axis, Source
 
 
 def width(step: Attention) -> int:
@@ -96,59 +95,60 @@ def plan(
     lanes: int,
 ) -> None:
     rows = min(plan.count(*step.rows), tiles.rows)
-    config = tuning.merge(tiles.rows, rows, width(step), programs // units, first.source.reports)
-    blocks = ceil_div(rows, config.rows)
-    plan.launch(plan.kernel(merge, step, config), programs * blocks, blocks=blocks, lanes=lanes)
+    config = tuning.merge(tiles.rows, width(step), programs // units, bool(first.source.reports))
+    plan.launch(plan.kernel(merge, step, config), programs * rows, rows=rows, lanes=lanes)
 
 
 def merge(source: Source, step: Attention, config: MergeConfig) -> None:
-    source.declare("blocks", "lanes")
+    """A program to each row of each record."""
+    source.declare("rows", "lanes")
     source.threads(config.warps)
     source.follow()
     source.emit(f"""
-        owner = tl.program_id(0) // blocks
+        owner = tl.program_id(0) // rows
+        row = tl.program_id(0) % rows
         record = {source.region("records", torch.int32)} + 2 * owner
         unit = tl.load(record)
         pieces = tl.load(record + 1)
     """)
     with source.block("if pieces > 0"):
         tile = Units(step, config.height, 0, lockstep=True).open(Scope(source), "unit")
-        axis = Axis("row", config.rows)
-        source.emit(f"row = tl.program_id(0) % blocks * {config.rows} + {axis.lanes}")
-        with source.block(f"if tl.program_id(0) % blocks * {config.rows} < {tile.count}"):
-            _combine(source, step, config, f"row < {tile.count}")
-            _outputs(tile.rows(axis, "row"), step, axis)
+        with source.block(f"if row < {tile.count}"):
+            _combine(source, step, config)
+            axis = Axis("row", 1)
+            _outputs(tile.rows(axis, f"row + {axis.lanes}"), step, axis)
     if config.checks:
         source.raise_faults()
 
 
-def _combine(source: Source, step: Attention, config: MergeConfig, present: str) -> None:
+def _combine(source: Source, step: Attention, config: MergeConfig) -> None:
+    """Tiles are pieces by features."""
     names, features = _statistics(step), width(step)
-    source.emit(f"row_peak = tl.full([{config.rows}, 1], -INF, tl.float32)")
-    for name in names[1:]:
-        source.emit(f"row_{name} = tl.full([{config.rows}, 1], 0, tl.float32)")
-    if step.feature:
-        source.emit(f"row_mixed = tl.full([{config.rows}, {features}], 0, tl.float32)")
+    totals = dict.fromkeys(names[1:], 1) | ({"mixed": features} if step.feature else {})
+    source.emit("row_peak = tl.full([1, 1], -INF, tl.float32)")
+    for name, length in totals.items():
+        source.emit(f"row_{name} = tl.full([1, {length}], 0, tl.float32)")
     with source.loop("merged", 0, "pieces", config.pieces):
-        pieces = range(config.pieces)
-        for i in pieces:  # unrolled, so that the loads overlap and no sum crosses threads
-            source.emit(f"""
-                piece = merged + {i}
-                slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
-                line = slot * {config.height} + row
-                present = (piece < pieces) & ({present})
-                statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
-            """)
-            for j, name in enumerate(names):
-                other = "-INF" if name == "peak" else 0.0
-                source.emit(f"{name}_{i} = tl.load(statistics + {j}, present, {other})")
-            if step.feature:
-                place = f"line * {features} + tl.arange(0, {features})[None, :]"
-                partials = source.region("partials", FLOAT)
-                source.emit(f"mixed_{i} = tl.load({partials} + {place}, present, 0.0)")
-        source.emit("top = row_peak\n" + "".join(f"top = raised(top, peak_{i})\n" for i in pieces))
-        source.emit("shift = tl.where(top == -INF, 0.0, top)")
-        for name in names[1:] + ["mixed"] * bool(step.feature):
-            terms = " + ".join(f"{name}_{i} * tl.exp(peak_{i} - shift)" for i in pieces)
-            source.emit(f"row_{name} = row_{name} * tl.exp(row_peak - shift) + {terms}")
-        source.emit("row_peak = top")
+        source.emit(f"""
+            piece = merged + tl.arange(0, {config.pieces})[:, None]
+            slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
+            line = slot * {config.height} + row
+            statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
+            peak = tl.load(statistics, piece < pieces, -INF)
+        """)
+        for i, name in enumerate(names[1:], 1):
+            source.emit(f"{name} = tl.load(statistics + {i}, piece < pieces, 0.0)")
+        if step.feature:
+            place = f"{source.region('partials', FLOAT)} + line * {features}"
+            place += f" + tl.arange(0, {features})[None, :]"
+            source.emit(f"mixed = tl.load({place}, piece < pieces, 0.0)")
+        source.emit("""
+            top = raised(row_peak, tl.max(peak, 0, keep_dims=True))
+            shift = tl.where(top == -INF, 0.0, top)
+            factor = tl.exp(peak - shift)
+            decay = tl.exp(row_peak - shift)
+            row_peak = top
+        """)
+        for name in totals:
+            added = f"tl.sum({name} * factor, 0, keep_dims=True)"
+            source.emit(f"row_{name} = row_{name} * decay + {added}")

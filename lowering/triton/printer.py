@@ -14,7 +14,7 @@ from compile_paged.ir.scalar import count, transform
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.triton import formats, ranges
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
-from compile_paged.lowering.triton.source import Axis, shape
+from compile_paged.lowering.triton.writer import Axis, shape
 
 _INFIX = {
     **{"add": "+", "mul": "*", "bitand": "&", "bitor": "|", "bitxor": "^", "and": "&", "or": "|"},
@@ -333,10 +333,11 @@ def _reduce(scope: Scope, e: Expr) -> Value:
     limits = (-math.inf, math.inf) if e.is_float else (torch.iinfo(kind).min, torch.iinfo(kind).max)
     neutral = _as(scope, value(scope, const(limits[e.attr == "min"])), kind)
     rows = frozenset(a for v in e.free for a in scope.known[v].axes)
+    counter = INT if source.wide else I32
     hoist(scope, [body])
 
     def block(inner: Scope, start: str) -> tuple[Value, str | None]:
-        lay(inner, axis_var, axis, start)
+        lay(inner, axis_var, axis, start, counter if start else I32)
         x = value(inner, body)
         x = whole(inner, _as(inner, x, kind), axis, *rows)
         good = inner.both(x.checks)
@@ -354,9 +355,8 @@ def _reduce(scope: Scope, e: Expr) -> Value:
         tile, flags, lengths = source.fresh("best"), source.fresh("bad"), shape([axis, *rows])
         source.emit(f"{tile} = tl.broadcast_to({neutral}, {lengths})")
         source.emit(f"{flags} = tl.full({lengths}, 0, tl.int1)")
-        with source.loop(
-            start := source.fresh("start"), 0, value(scope, axis_var.extent), axis.length
-        ):
+        start, stop = source.fresh("start"), integer(scope, axis_var.extent, counter)
+        with source.loop(start, 0, stop, axis.length):
             x, bad = block(scope.child(), start)
             source.emit(f"{tile} = nan_{e.attr}({tile}, {x})")
             source.emit(f"{flags} = {flags} | ({bad})" if bad else "")

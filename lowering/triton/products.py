@@ -13,7 +13,7 @@ from compile_paged.lowering.triton import printer
 from compile_paged.lowering.triton.hardware import FP8, Hardware
 from compile_paged.lowering.triton.ranges import power_of_two
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis
+from compile_paged.lowering.triton.writer import Axis
 
 
 def product_type(operands: torch.dtype, hardware: Hardware) -> torch.dtype:

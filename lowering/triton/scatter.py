@@ -14,8 +14,8 @@ from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
-from compile_paged.lowering.triton.source import Axis, Source, anywhere
 from compile_paged.lowering.triton.tuning import NestConfig
+from compile_paged.lowering.triton.writer import Axis, Source, anywhere
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class _Nest:
             printer.unflatten(
                 scope, scope.let(f"{item} // chunks{i} // tiles{i}", kind), self.roles.outer
             )
-            self.rows = value(scope, scalar.count(self.roles.inner))
+            self.rows = printer.integer(scope, scalar.count(self.roles.inner), kind)
             if sequence := self.nest.sequence:
                 blocks.enter_context(source.loop(f"turn{i}", 0, value(scope, sequence.extent)))
                 scope.bind(

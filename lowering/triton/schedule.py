@@ -17,8 +17,8 @@ from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.printer import integer
 from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
 from compile_paged.lowering.triton.scope import I32, Scope
-from compile_paged.lowering.triton.source import Axis
 from compile_paged.lowering.triton.tiles import Keys, Tile, Units
+from compile_paged.lowering.triton.writer import Axis
 
 _OVERHEAD = 1  # what starting a unit costs, in key tiles
 _LEAST_SHARE = 3  # in key tiles: below this, merging costs more than splitting saves

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from compile_paged.ir.expr import BOOL, Expr
-from compile_paged.lowering.triton.source import Axis, Source
+from compile_paged.lowering.triton.writer import Axis, Source
 
 I32 = torch.int32
 

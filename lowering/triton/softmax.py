@@ -17,8 +17,8 @@ from compile_paged.lowering.triton.hardware import FP8
 from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.printer import narrowed, value
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis
 from compile_paged.lowering.triton.tuning import AttentionConfig
+from compile_paged.lowering.triton.writer import Axis
 
 T = TypeVar("T")
 
@@ -230,7 +230,7 @@ class Softmax:
 
     def _rescale(self) -> None:
         """Leaves `p`, and the `decay` of what came before. A gain puts `peak` in base 2."""
-        top = f"tl.max(scores, 1, keep_dims=True)"
+        top = "tl.max(scores, 1, keep_dims=True)"
         if self.gain:
             gain = self.gain[1] / math.log(2)
             top, exponent, decay = f"{top} * {gain}", f"scores * {gain} - shift", "peak - shift"
@@ -246,7 +246,7 @@ class Softmax:
 
     def _conclude(self) -> None:
         source, down = self.source, self.axes.output
-        source.emit(f"row_peak = {down.take(f'tl.max(peak, 1)')}{' * LN2' * bool(self.gain)}")
+        source.emit(f"row_peak = {down.take('tl.max(peak, 1)')}{' * LN2' * bool(self.gain)}")
         for i in range(len(self.step.sums)):
             source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, 1)')}")
         if self.mixing:

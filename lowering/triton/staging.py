@@ -13,10 +13,11 @@ from compile_paged.ir.expr import Expr
 from compile_paged.lowering.triton import formats, printer, products
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.source import Axis, Source
+from compile_paged.lowering.triton.writer import Axis, Source
 
 PUBLISH = "hopper.fence_async_shared()\ntl.debug_barrier()"  # shared memory, to the tensor cores
 FILLERS = 4  # warps
+_FILLER_REGISTERS, _USER_REGISTERS = 56, 224  # of each thread: with two teams, all that there are
 
 # Gluon is experimental. With any other release the portable kernels run.
 _RELEASES = ("3.6.", "3.9.")
@@ -94,18 +95,15 @@ class Ring:
         names = ", ".join(source.arguments + source.shared)
         partitions = ", ".join(f"({name}, ({names}))" for name in source.partitions)
         # The first team has the program's own warps, and the registers that the others leave.
-        groups = self.teams * source.warps // 4
         warps = [source.warps] * (self.teams - 1) + [FILLERS]
-        registers = [(504 - source.filler_registers) // groups] * (self.teams - 1) + [
-            source.filler_registers
-        ]
+        registers = [_USER_REGISTERS] * (self.teams - 1) + [_FILLER_REGISTERS]
         source.emit(f"gl.warp_specialize([{partitions}], {warps}, {registers})")
 
-    def slot(self, key: Hashable, back: int = 0) -> str:
-        return self._at(self.buffers[key], back)
+    def slot(self, key: Hashable) -> str:
+        return self._at(self.buffers[key])
 
-    def _at(self, name: str, back: int = 0) -> str:
-        return f"{name}.index((served - {back}) % {self.stages})"
+    def _at(self, name: str) -> str:
+        return f"{name}.index(served % {self.stages})"
 
     def fill(self, outer: Scope, first: Axis, tiles: Mapping[Hashable, tuple[Expr, Expr]]) -> None:
         """One turn: each load, with a var across its tile, and zeros wherever a guard fails."""
@@ -121,14 +119,12 @@ class Ring:
         source.emit(f"hopper.async_copy.mbarrier_arrive({self._at('filled')}, False)\nserved += 1")
 
     def take(self) -> None:
-        """Begins a turn, whose buffers are then one `back`."""
-        self.source.emit(f"""
-            hopper.mbarrier.wait({self._at("filled")}, (served // {self.stages}) & 1)
-            hopper.fence_async_shared()
-            served += 1
-        """)
+        """Begins a team's turn."""
+        phase = f"(served // {self.stages}) & 1"
+        self.source.emit(f"hopper.mbarrier.wait({self._at('filled')}, {phase})")
+        self.source.emit("hopper.fence_async_shared()")
 
-    def free(self, back: int, when: str = "True") -> None:
-        """One thread arrives for all, once they have all finished with the buffers."""
+    def free(self) -> None:
+        """Ends it. One thread arrives for the team, once all have finished with the buffers."""
         self.source.emit("tl.debug_barrier()")
-        self.source.emit(f"hopper.mbarrier.arrive({self._at('freed', back)}, pred={when})")
+        self.source.emit(f"hopper.mbarrier.arrive({self._at('freed')})\nserved += 1")

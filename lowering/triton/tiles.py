@@ -11,7 +11,7 @@ from compile_paged.lowering.triton import printer
 from compile_paged.lowering.triton.printer import integer, value
 from compile_paged.lowering.triton.ranges import LIMIT
 from compile_paged.lowering.triton.scope import I32, Scope, Value
-from compile_paged.lowering.triton.source import Axis
+from compile_paged.lowering.triton.writer import Axis
 
 
 def ceil_div(a: Expr, b: int) -> Expr:

@@ -9,8 +9,8 @@ from compile_paged.ir.spec import COLUMN, LOGIT, RUN_VALUE, Indexer
 from compile_paged.lowering.triton import printer
 from compile_paged.lowering.triton.printer import integer, value
 from compile_paged.lowering.triton.scope import I32, Scope
-from compile_paged.lowering.triton.source import Axis, Source
 from compile_paged.lowering.triton.tuning import TopkConfig
+from compile_paged.lowering.triton.writer import Axis, Source
 
 _LEAST = "-(1 << 31)"
 

@@ -26,17 +26,13 @@ class AttentionConfig:
     tf32: bool
     edges: bool = False  # only tiles at the edge of a range are masked
     staged: bool = False  # the loop of hopper.py
-    lagged: bool = False  # there, a tile's values are mixed during the next tile's softmax
-    registers: int = 56
     teams: int = 1  # of `warps` each, with a share of the rows
-    fence: bool = False
 
 
 @dataclass(frozen=True)
 class MergeConfig:
     height: int  # of the tiles that were split
-    rows: int  # that one program merges
-    pieces: int  # that it loads at a time
+    pieces: int  # that a program loads at a time
     warps: int
     checks: bool
 
@@ -79,7 +75,6 @@ class ExpandConfig:
     stages: int
     tf32: bool
     staged: bool = False  # the rows stay in registers, and the weights stream past them
-    registers: int = 40
     teams: int = 1
 
 
@@ -127,18 +122,23 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     units = plan.count(*step.batch) * tiles
     even = step.lo.static and step.hi.static and step.valid is TRUE
     # Sharing out keys costs a merge, which is more than units as short as these leave idle.
+    # They must all run at once, or be so many that the last wave matters little.
     short = _longest_range(plan, step) * (depth + width) * dtype.itemsize <= 512 << 10
+    at_once = 2 <= units / hardware.processors <= 4
     plain = not step.runs and (
         (step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys)
-        or units >= (2 if short else 64) * hardware.processors
+        or (short and at_once)
+        or units >= (8 if short else 64) * hardware.processors
         or (tiles > 2 and units >= 4 * hardware.processors)
         or (even and height >= 64 and 0.85 <= units / hardware.processors <= 1)
     )
-    if height == 16 and max(width, depth) <= 128 and not vector:
+    if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
         if all(dot.k.dtype.itemsize == 1 for dot in step.dots):  # conversions set the pace
             keys, warps = 32, 2
-        elif not plain:
-            stages = 2
+        elif not plain:  # with few units, finer tiles give more even shares
+            keys, stages = 128 if units >= hardware.processors else 64, 2
+        elif at_once:
+            keys = 32
     if step.key.extent.op == "const":
         keys = power_of_two(step.key.extent.attr, 16, keys)
     config = AttentionConfig(
@@ -163,12 +163,11 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
             return
 
 
-def merge(height: int, rows: int, width: int, pieces: int, reports: int) -> MergeConfig:
-    """`pieces` is how many a unit has if all are alike."""
-    many = pieces >= 8
-    block = 1 if many else power_of_two(rows, most=max(512 // width, 1))
-    warps = power_of_two(block * width // 128, most=4)
-    return MergeConfig(height, block, 16 if many else 4, warps, bool(reports))
+def merge(height: int, width: int, pieces: int, checks: bool) -> MergeConfig:
+    """`pieces` is how many a unit has if all are alike. The time goes on waiting for loads."""
+    at_once = power_of_two(2 * pieces, least=8 if width <= 128 else 4, most=max(8192 // width, 4))
+    at_once = min(at_once, 64)
+    return MergeConfig(height, at_once, power_of_two(at_once * width // 1024, most=4), checks)
 
 
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
@@ -196,7 +195,7 @@ def topk(plan: Plan, width: int, checks: bool) -> TopkConfig:
     longest = next((n for n in lengths if n >= width), most)
     held = tuple(n for n in lengths if longest // 8 <= n <= longest)[-4:]
     threads = max(longest // 64, 256)
-    block = min(longest, 8 * threads, most // 4)
+    block = min(longest, max(longest // 4, most // 16))
     return TopkConfig(held, width > longest, block, threads // plan.hardware.warp, checks)
 
 

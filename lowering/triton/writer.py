@@ -166,13 +166,12 @@ class Source:
     def raise_faults(self) -> None:
         """Raise what the previous kernel left."""
         self.declare("reporters")
-        axis = Axis("reporter", 1024, rank=1)
+        axis = Axis("reporter", 256 * self.warps, rank=1)
         last = "tl.program_id(0) == tl.num_programs(0) - 1"
         with self.block(f"if {last}"), self.loop("chunk", 0, "reporters", axis.length):
-            self.emit(f"""
-                reporter = chunk + {axis.lanes}
-                left = tl.load({self.region("faults", torch.int32)} + reporter, reporter < reporters, 0)
-            """)  # noqa: E501
+            left = self.region("faults", torch.int32)
+            self.emit(f"reporter = chunk + {axis.lanes}")
+            self.emit(f"left = tl.load({left} + reporter, reporter < reporters, 0)")
             self.fault("left != 0", frozenset((axis,)))
 
     def follow(self) -> None:
