@@ -2,6 +2,8 @@
 
 from compile_paged.backend import register as _register
 from compile_paged.explaining import assert_fuses, explain
+from compile_paged.hpu_graphs import hpu_graph
+from compile_paged.mlir import export_mlir
 from compile_paged.report import GraphBreak, Match, Miss, NotFusedError, Report, VerifyError
 
 __all__ = [
@@ -13,6 +15,8 @@ __all__ = [
     "VerifyError",
     "assert_fuses",
     "explain",
+    "export_mlir",
+    "hpu_graph",
 ]
 
 _register()

@@ -41,6 +41,7 @@ def build(
     devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
     device = max(devices, key=lambda d: d.type != "cpu")
     lowering.resolve(options.target, device)
+    handover.check(device, options)
     if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
         _warn_once(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
         optimise = False

@@ -16,6 +16,7 @@ import torch
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 
+from compile_paged import mlir
 from compile_paged.compiler import Compilation
 from compile_paged.debug import page
 from compile_paged.debug.artefacts import Artefacts
@@ -73,6 +74,8 @@ def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
     function = next((code.co_qualname for code in undecorated or codes), "graph")
     function = function.rpartition("<locals>.")[2]
     texts = {path: text() for path, text in artefacts.files().items()}
+    if artefacts.done.rewritten and not mlir.absent():
+        texts["5_mlir.mlir"] = mlir.dump(artefacts.done.rewritten)
     texts["index.html"] = page.render(artefacts, function, list(texts))
     with _writing(dump_dir) as root:
         folder = _claim(root, re.sub(r"[^A-Za-z0-9]+", "_", function).strip("_")[:60])
