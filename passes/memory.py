@@ -40,6 +40,11 @@ def changes_data(node: Node) -> bool:
     return bool(nodes.written(node)) and not is_view
 
 
+def _varying_axes(node: Node) -> int:
+    layout = zip(nodes.value(node).shape, nodes.value(node).stride(), strict=True)
+    return sum(str(extent) != "1" and str(stride) != "0" for extent, stride in layout)
+
+
 class Memory:
     """A snapshot of the graph as it was traced."""
 
@@ -49,6 +54,7 @@ class Memory:
         self.storage: dict[Node, Node] = {}  # inputs may share one while being their own bases
         self.aliases: dict[Node, list[Node]] = defaultdict(list)
         self._writes: dict[Node, list[Node]] = defaultdict(list)
+        self._ranks: dict[Node, int] = {}
         owners: dict[int, Node] = {}
         for node in graph.nodes:
             if nodes.is_tensor(node):
@@ -83,6 +89,14 @@ class Memory:
     def is_input(self, node: Node) -> bool:
         return self.storage[node].op in ("placeholder", "get_attr")
 
+    def rank(self, base: Node) -> int:
+        """Its number of axes. A flat allocation counts as what it is viewed as."""
+        if base not in self._ranks:
+            self._ranks[base] = nodes.value(base).ndim
+            if self._ranks[base] == 1:
+                self._ranks[base] = max(map(_varying_axes, self.aliases[self.storage[base]]))
+        return self._ranks[base]
+
     def is_update(self, base: Node) -> bool:
         """Whether it is another tensor, copied whole and then assigned to by an index."""
         name = nodes.name(base)
@@ -98,7 +112,7 @@ class Memory:
         example = nodes.value(base)
         holds_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
         is_weight = base.meta.get("is_parameter") and not self.writes(base)
-        return base.op == "placeholder" and holds_data and example.ndim > 1 and not is_weight
+        return base.op == "placeholder" and holds_data and self.rank(base) > 1 and not is_weight
 
     def has_effect(self, node: Node) -> bool:
         """Whether the node matters even when nothing reads its result."""

@@ -57,6 +57,8 @@ class Survey:
                     self._stored[memory.storage[node]] = self[node]
 
     def __getitem__(self, node: Node) -> Role:
+        if node not in self.roles:  # a write with no result
+            return NONE
         return self.roles[node] | self._stored.get(self.memory.storage[node], NONE)
 
     def _role(self, node: Node) -> Role:
@@ -64,7 +66,7 @@ class Survey:
         if self.memory.is_input(node):
             if not self.memory.may_be_cache(node):
                 return NONE
-            is_dense = nodes.value(self.memory.base[node]).ndim > 2
+            is_dense = self.memory.rank(self.memory.base[node]) > 2
             return Role.INPUT | (Role.DENSE if is_dense else NONE) | self._filled(node)
         is_data = example.is_floating_point() or example.is_complex() or example.itemsize == 1
         if not is_data or example.dtype == torch.bool or not nodes.reads_data(node):

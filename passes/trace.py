@@ -92,7 +92,9 @@ def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
             raise Decline(f"`{nodes.name(node)}_` gives a tensor another shape or storage", node)
     pairs = zip(*(g.graph.find_nodes(op="placeholder") for g in (gm, traced)), inputs, strict=True)
     for old, new, real in pairs:
-        new.meta["is_parameter"] = isinstance(real, torch.nn.Parameter)
+        new.meta["is_parameter"] = isinstance(real, torch.nn.Parameter) and (
+            real.requires_grad or real.ndim < 3  # a frozen one with more axes may be a cache
+        )
         new.meta["label"] = old.name.removeprefix("l_").strip("_")
     return traced  # type: ignore[no-any-return]
 

@@ -274,6 +274,13 @@ def zero_points(q, k, v, table, lens):
     return dense(q, k, v, live(table, lens))
 
 
+@spelling()
+def four_bit_pairs(q, k, v, table, lens):
+    k, v = (pages(c.view(torch.uint8)[..., : DIM // 2], table) for c in (k, v))
+    k, v = ((torch.stack([x & 15, x >> 4], -1).flatten(-2).float() - 8) / 8 for x in (k, v))
+    return dense(q, k, v, live(table, lens))
+
+
 @spelling("attention", "cache_write")
 def functional_write_copied_back(q, k, v, table, lens):
     updated = k.view(-1, KV, DIM).index_copy(0, table[:, 0].long() * PAGE, q[:, :KV]).view_as(k)

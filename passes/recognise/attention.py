@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, Expr, depends, find, var, walk
+from compile_paged.ir.expr import ONE, ZERO, Expr, depends, find, var, walk
 from compile_paged.ir.spec import MIXED, Indexer, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -135,6 +135,8 @@ class _Match:
             raise why or Unrelated("nothing is summed")
         closed = next((c for c in own if c.attr.kind == "sum"), own[0])
         key = var(tiles.KEY, self.lifter.extent(closed))
+        if key.extent is ZERO:
+            raise Unrelated("there are no keys")
         if not self.swapped:
             return result, closed, key, key
         # A product over a page axis and an offset axis may order the two either way.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import BOOL, FLOAT, Expr, const, depends, find, slot, walk
+from compile_paged.ir.expr import BOOL, FLOAT, ZERO, Expr, const, depends, find, slot, walk
 from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
@@ -136,6 +136,7 @@ class Softmax:
         scales = [self.express(f) for f in term.factors if self.key not in f.free]
         result = factors.product([accumulator(varying), shift, *scales])
         kept = [self.express(g) for g in term.gates if self.key not in g.free]
+        kept.append(compare("ne", self.key.extent, ZERO))  # a sum over no keys is 0, never NaN
         if gates:
             self.gates.append(scalar.all_of(*gates))
             kept.append(scalar.any_of(compare("ne", MASS, F0), UNGATED))
