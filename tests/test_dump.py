@@ -93,6 +93,16 @@ def test_stages_specs_and_kernels(tmp_path):
     assert len(json.loads(texts["report.json"])["matches"]) == 2
 
 
+def test_a_folder_is_named_for_the_function_behind_its_decorators(tmp_path):
+    def setting():
+        return None
+
+    def wrapper(*args):
+        return setting() or attend(*args)
+
+    assert dump(wrapper, batch(), tmp_path).name == "000_attend"
+
+
 def test_a_triton_kernel_is_dumped_as_python(tmp_path):
     pytest.importorskip("triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"

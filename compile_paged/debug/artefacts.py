@@ -22,7 +22,7 @@ from compile_paged.passes.fusion import Fusion, Scratch
 from compile_paged.passes.rewrite import emit
 from compile_paged.passes.rewrite.calls import OpCall
 
-_SUFFIXES = {"cpu": "cpp", "reference": "txt"}
+_SUFFIXES = {"cpu": "cpp", "triton": "py"}
 _ASSIGNMENT = re.compile(r"\s+(\w+)(:| =)")
 _PREAMBLE = "import torch\nfrom torch import device, inf, nan\n"
 
@@ -96,7 +96,7 @@ class Artefacts:
             files["4_prune.py"] = lambda: self._fused(rewritten.graph, "as it runs")
         for kernel in self.kernels.values():
             files[f"specs/{kernel.name}.txt"] = kernel.formula
-            files[f"kernels/{kernel.name}.{_SUFFIXES.get(kernel.target, 'py')}"] = kernel.code
+            files[f"kernels/{kernel.name}.{_SUFFIXES.get(kernel.target, 'txt')}"] = kernel.code
         return files
 
     def _recognised(self, graph: Graph) -> str:

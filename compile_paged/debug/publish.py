@@ -68,11 +68,23 @@ def require_writable(dump_dir: Folder) -> None:
         tempfile.TemporaryFile(dir=root).close()
 
 
-def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
+def _function(done: Compilation) -> str:
+    """The outermost function that computes something, and is no decorator's wrapper."""
+    stacks = (node.meta.get("stack_trace") for node in reversed(done.original.graph.nodes))
+    frames = re.findall(r'File "(.*)", line (\d+)', next(filter(None, stacks), ""))
     codes = torch._guards.TracingContext.get_traced_code() or []
-    undecorated = [code for code in codes if not code.co_flags & inspect.CO_VARARGS]
-    function = next((code.co_qualname for code in undecorated or codes), "graph")
-    function = function.rpartition("<locals>.")[2]
+    callers = [
+        code
+        for file, line in frames
+        for code in codes
+        if code.co_filename == file and any(n == int(line) for *_, n in code.co_lines())
+    ]
+    own = [code for code in callers if not code.co_flags & inspect.CO_VARARGS]
+    return next((code.co_qualname for code in own or codes), "graph").rpartition("<locals>.")[2]
+
+
+def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
+    function = _function(artefacts.done)
     texts = {path: text() for path, text in artefacts.files().items()}
     if artefacts.done.rewritten and not mlir.absent():
         texts["5_mlir.mlir"] = mlir.dump(artefacts.done.rewritten)
