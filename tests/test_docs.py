@@ -23,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(
     r"^(?:<!-- (?P<mark>.*) -->\n)?```(?P<language>\w*)\n(?P<code>(?s:.*?))^```$", re.M
 )
+EXTRAS = {"mlir.md": "torch_mlir"}  # pages whose code needs an optional package
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -33,6 +34,8 @@ def words(output):
 @every_page
 @torch.enable_grad()  # puts the mode back, should the page set it
 def test_code(page, tmp_path, monkeypatch, capsys):
+    if page.name in EXTRAS:
+        pytest.importorskip(EXTRAS[page.name])
     text, module, printed = page.read_text(), types.ModuleType("manual"), ""
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
