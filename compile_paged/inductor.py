@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._inductor.compile_fx import compile_fx
+from torch._inductor.ir import FallbackKernel
 from torch._inductor.lowering import fallback_handler, register_lowering
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule
@@ -19,13 +20,27 @@ from compile_paged.reinplacing import Corrections
 Runner = Callable[..., Any]
 
 
+def _call(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """As any custom op, but the generated code calls its implementation."""
+    before = len(V.graph.operations)
+    result = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
+    for node in V.graph.operations[before:]:
+        if isinstance(node, FallbackKernel) and node.op_overload is op:
+            node.python_kernel_name = f"torch.ops.{op}.direct"
+    return result
+
+
+for _op in ops.PURE.values():
+    register_lowering(_op, type_promotion_kind=None)(functools.partial(_call, _op))
+
+
 @register_lowering(ops.STORE, type_promotion_kind=None)
 def _store(targets: list[Any], *args: Any, **kwargs: Any) -> Any:
     """Inductor would otherwise sink an earlier read of the cache below the write."""
     for target in targets:
         target.realize()
         V.graph.mark_buffer_mutated(target.get_name())
-    return fallback_handler(ops.STORE, add_to_fallback_set=False)(targets, *args, **kwargs)
+    return _call(ops.STORE, targets, *args, **kwargs)
 
 
 def without_autocast(run: Runner) -> Runner:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from compile_paged import lowering
 from compile_paged.ir import codec, scalar
 from compile_paged.ir.spec import Array, Program, Step
 
-Layout = tuple[list[int], list[int], torch.dtype]
+Ints = tuple[int, ...]
+Layout = tuple[Ints, Ints, torch.dtype]
 
 _library = torch.library.Library("paged", "DEF")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
@@ -21,7 +23,7 @@ _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 def _layout(array: Array, arguments: Sequence[int]) -> Layout:
     shape, strides = (
-        [scalar.evaluate(n, arguments) for n in x] for x in (array.shape, array.strides)
+        tuple(scalar.evaluate(n, arguments) for n in x) for x in (array.shape, array.strides)
     )
     return shape, strides, array.dtype
 
@@ -65,13 +67,17 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).to(device)
 
 
+def _empty(device: torch.device, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:
+    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():  # as Inductor does
+        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _run(
     tensors: list[Tensor], arguments: Sequence[int], text: str, device: torch.device
 ) -> list[Tensor]:
     sizes, layouts, count = _plan(text, tuple(arguments))
-    arrays = [
-        torch.empty_strided(shape, strides, dtype=t, device=device) for shape, strides, t in layouts
-    ]
+    arrays = [_empty(device, *layout) for layout in layouts]
     buffers = [t if t.device == device else _moved(t, device) for t in tensors] + arrays
     for kernel in _kernels(text, device):
         kernel(buffers, sizes)
@@ -95,7 +101,15 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> torch._ops.OpOverlo
     _library.define(name + schema, tags=_TAGS)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"paged::{name}", fake, lib=_library)
-    return getattr(torch.ops.paged, name).default  # type: ignore[no-any-return]
+    op = getattr(torch.ops.paged, name).default
+
+    def direct(*args: Any) -> Any:
+        """For compiled code. The dispatcher is a third of a call's time, so only tools get it."""
+        watched = profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()
+        return op(*args) if watched else real(*args)
+
+    op.direct = direct
+    return op  # type: ignore[no-any-return]
 
 
 _ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"

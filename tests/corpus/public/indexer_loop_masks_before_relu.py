@@ -14,6 +14,8 @@ def fn(q, cache, weights, table, lens):
     logits = torch.full((batch * queries, WIDTH), float("-inf"), device=q.device)
     for i, length in enumerate(lens.tolist()):
         rows, used = slice(i * queries, (i + 1) * queries), (length + page - 1) // page
+        torch._check(used > 0)
+        torch._check(used <= table.shape[1])
         k = cache[table[i][:used]].permute(2, 3, 0, 1).reshape(1, dim, -1)
         per_head = torch.matmul(q[i].transpose(0, 1), k).float()
         columns = torch.arange(0, used * page, device=q.device)[None, :]

@@ -2,7 +2,7 @@
 idiom of the torch-native backend in sgl-project/sglang.
 
 So that torch can trace it, the row is read by `.item()` and is a subscript of its own, and the
-length is declared positive.
+length is declared to be above 1.
 """
 
 import torch
@@ -17,7 +17,7 @@ def fn(q, k_cache, v_cache, token_table, requests, lens):
     q = q.movedim(0, 1)
     for i in range(lens.shape[0]):
         slots = token_table[requests[i].item()][: lens[i]]
-        torch._check(slots.shape[0] > 0)
+        torch._check(slots.shape[0] > 1)
         k, v = (cache[slots].movedim(0, 1).unsqueeze(0) for cache in (k_cache, v_cache))
         row = F.scaled_dot_product_attention(
             q[:, i : i + 1].unsqueeze(0), k, v, enable_gqa=True, scale=0.2
