@@ -25,7 +25,7 @@ from unittest import mock
 
 import run
 import torch
-from workloads import WORKLOADS
+from workloads import NEIGHBOURS, WORKLOADS
 
 from compile_paged import backend, ops, options
 from compile_paged.ir import codec, spec
@@ -95,7 +95,7 @@ class Swappable:
         torch.manual_seed(0)
         torch.compiler.reset()
         with torch.device(GPU):
-            self.work = work = WORKLOADS[name](1)
+            self.work = work = (WORKLOADS | NEIGHBOURS)[name](1)
         self.fresh = [tensor.clone() for tensor in work.written]
         self.expected = run.outcome(partial(work.fn, *work.args), work, self.fresh)
         torch.cuda.empty_cache()

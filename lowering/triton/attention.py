@@ -10,7 +10,6 @@ from compile_paged.lowering.triton import hopper, merge, schedule, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.softmax import Axes, Softmax
-from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import AttentionConfig
 from compile_paged.lowering.triton.writer import Source
 
@@ -21,7 +20,7 @@ def plan(plan: Plan, step: Attention) -> None:
     if not rows * plan.count(*step.batch):
         return
     binary, config = plan.fitting(attention, step, tuning.attention(plan, step))
-    units = Units(step, config.rows, config.keys, lockstep=True)
+    units = config.units(step)
     programs = count = plan.bounded(plan.count(*units.digits), "tiles of rows")
     numbers: dict[str, int] = {}
     if config.balanced:
@@ -38,6 +37,7 @@ def plan(plan: Plan, step: Attention) -> None:
 def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
     source.defers, source.gluon = True, config.staged
     source.threads(config.warps, config.stages)
+    source.follow()
     source.lead()
     if config.staged:
         ring = hopper.ring(source, step, config)
@@ -59,7 +59,7 @@ def _pieces(
     axes: Axes,
     softmax: Callable[..., Softmax],
 ) -> None:
-    units = Units(step, config.rows, config.keys, lockstep=True)
+    units = config.units(step)
     if config.balanced:
         merge.begin(source)
     with schedule.pieces(Scope(source), units, axes.row, config.balanced) as piece:

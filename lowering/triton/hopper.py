@@ -15,7 +15,6 @@ from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.softmax import Axes, Softmax, dot_parts
 from compile_paged.lowering.triton.staging import Ring
-from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import AttentionConfig
 from compile_paged.lowering.triton.writer import Axis, Source
 
@@ -47,7 +46,7 @@ def ring(source: Source, step: Attention, config: AttentionConfig) -> Ring:
 
 def fetch(source: Source, step: Attention, config: AttentionConfig, ring: Ring) -> None:
     """Goes through the same pieces as the softmax, and fills the ring with their key tiles."""
-    units, down = Units(step, config.rows, config.keys, lockstep=True), axes(step, config, 0).key
+    units, down = config.units(step), axes(step, config, 0).key
     row = down.beside("wanting row", config.rows)
     with schedule.pieces(Scope(source), units, row, config.balanced) as piece:
         keys, batch, loads = piece.keys, piece.tile.scope, [e for e, _ in _tiles(step)]

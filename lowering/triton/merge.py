@@ -14,7 +14,7 @@ from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
 from compile_paged.lowering.triton import printer, products, tuning
 from compile_paged.lowering.triton.launch import Binary, Plan
 from compile_paged.lowering.triton.scope import Scope
-from compile_paged.lowering.triton.tiles import Tile, Units
+from compile_paged.lowering.triton.tiles import Tile
 from compile_paged.lowering.triton.tuning import AttentionConfig, MergeConfig
 from compile_paged.lowering.triton.writer import Axis, Source
 
@@ -95,7 +95,7 @@ def plan(
     lanes: int,
 ) -> None:
     rows = min(plan.count(*step.rows), tiles.rows)
-    config = tuning.merge(tiles.rows, width(step), programs // units, bool(first.source.reports))
+    config = tuning.merge(tiles, width(step), programs // units, bool(first.source.reports))
     plan.launch(plan.kernel(merge, step, config), programs * rows, rows=rows, lanes=lanes)
 
 
@@ -112,7 +112,7 @@ def merge(source: Source, step: Attention, config: MergeConfig) -> None:
         pieces = tl.load(record + 1)
     """)
     with source.block("if pieces > 0"):
-        tile = Units(step, config.height, 0, lockstep=True).open(Scope(source), "unit")
+        tile = config.tiles.units(step).open(Scope(source), "unit")
         with source.block(f"if row < {tile.count}"):
             _combine(source, step, config)
             axis = Axis("row", 1)
@@ -132,7 +132,7 @@ def _combine(source: Source, step: Attention, config: MergeConfig) -> None:
         source.emit(f"""
             piece = merged + tl.arange(0, {config.pieces})[:, None]
             slot = 2 * (owner + piece * lanes) + (piece == 0).to(tl.int32)
-            line = slot * {config.height} + row
+            line = slot * {config.tiles.rows} + row
             statistics = {source.region("statistics", FLOAT)} + line * {len(names)}
             peak = tl.load(statistics, piece < pieces, -INF)
         """)

@@ -66,6 +66,8 @@ def plan(plan: Plan, step: Scatter) -> None:
 def scatter(source: Source, step: Scatter, configs: tuple[NestConfig, ...]) -> None:
     source.exact = True
     source.threads(max(config.warps for config in configs))
+    source.follow()
+    source.lead()
     for i, (nest, config) in enumerate(zip(step.nests, configs, strict=True)):
         names = (f"{n}{i}" for n in ("first", "programs", "items", "chunks", "tiles"))
         source.declare(*names, kind="i64" if source.wide else "i32")

@@ -22,16 +22,19 @@ class Units:
     """Numbers the units by `digits`. Rows are flattened, and a tile takes up to `height` of them.
 
     In a packed batch every token is a candidate. It has rows if it starts a run or an aligned
-    block of tokens, and they reach to the end of the run or of the block.
+    block of tokens, and they reach to the end of the run or of the block. With `single`, the rows
+    are known to fit in one tile, which spares a kernel the divisions by a symbolic count.
     """
 
-    def __init__(self, step: Tiled, height: int, keys: int, lockstep: bool) -> None:
+    def __init__(
+        self, step: Tiled, height: int, keys: int, lockstep: bool, single: bool = False
+    ) -> None:
         self.step, self.height, self.keys = step, height, keys
         token = step.runs.token if step.runs else None
         others = tuple(v for v in step.rows if v is not token)
         self.rows = (token, *others) if token else others
         self.group = scalar.count(others)
-        self.tile = var("row tile", ceil_div(self.group, height))
+        self.tile = var("row tile", ONE if single else ceil_div(self.group, height))
         self.leader = var("leader", token.extent if token else ONE)
         self.block = algebra.maximum(algebra.div(const(height), algebra.maximum(self.group, 1)), 1)
         bounds = (step.lo, step.hi, step.valid)

@@ -14,6 +14,7 @@ from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
 from compile_paged.lowering.triton import products, staging
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
+from compile_paged.lowering.triton.tiles import Units
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,15 @@ class AttentionConfig:
     edges: bool = False  # only tiles at the edge of a range are masked
     staged: bool = False  # the loop of hopper.py
     teams: int = 1  # of `warps` each, with a share of the rows
+    single: bool = False  # one tile holds all the rows
+
+    def units(self, step: Attention) -> Units:
+        return Units(step, self.rows, self.keys, lockstep=True, single=self.single)
 
 
 @dataclass(frozen=True)
 class MergeConfig:
-    height: int  # of the tiles that were split
+    tiles: AttentionConfig  # that were split
     pieces: int  # that a program loads at a time
     warps: int
     checks: bool
@@ -144,6 +149,7 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     config = AttentionConfig(
         height, keys, warps, _stages(plan, stages), not plain, _tf32(plan), edges=height >= 64
     )
+    config = replace(config, single=tiles == 1)
     if height >= 64 and _stageable(plan, step):
         staged = replace(config, staged=True, warps=8 if width == 512 else 4, teams=height // 64)
         if width <= 128:
@@ -156,18 +162,18 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
         elif config.keys > 16:
             config = replace(config, keys=config.keys // 2)
         elif config.rows > 16:
-            config = replace(config, rows=config.rows // 2)
+            config = replace(config, rows=config.rows // 2, single=False)
         elif config.stages > 1:
             config = replace(config, stages=1)
         else:
             return
 
 
-def merge(height: int, width: int, pieces: int, checks: bool) -> MergeConfig:
+def merge(tiles: AttentionConfig, width: int, pieces: int, checks: bool) -> MergeConfig:
     """`pieces` is how many a unit has if all are alike. The time goes on waiting for loads."""
     at_once = power_of_two(2 * pieces, least=8 if width <= 128 else 4, most=max(8192 // width, 4))
     at_once = min(at_once, 64)
-    return MergeConfig(height, at_once, power_of_two(at_once * width // 1024, most=4), checks)
+    return MergeConfig(tiles, at_once, power_of_two(at_once * width // 1024, most=4), checks)
 
 
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:

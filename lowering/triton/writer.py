@@ -181,7 +181,7 @@ class Source:
             self.emit("tl.extra.cuda.gdc_wait()")
 
     def lead(self) -> None:
-        """From here on, a kernel that follows may take its place on the GPU."""
+        """From here on, a kernel that follows may take its place on the GPU, and wait there."""
         if self.hardware.at_least(90):
             self.emit("tl.extra.cuda.gdc_launch_dependents()")
 
