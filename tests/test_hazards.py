@@ -141,6 +141,18 @@ def test_matches_eager(fn):
     harness.check(fn, *inputs())
 
 
+def test_an_empty_row_keeps_the_rounding_of_its_log_sum_exp():
+    """In float16, min + log(20) is min, so every weight of such a row is 1."""
+
+    def fn(q, k, v, table, lens):
+        scores = scored(q, k, table).masked_fill(~live(table, lens)[:, None], -65504)
+        return mixed((scores - scores.logsumexp(-1, keepdim=True)).exp(), v, table)
+
+    *floats, table, _ = inputs()
+    args = *(x.half() for x in floats), table, torch.tensor([5, 0, 9])
+    assert harness.kinds(harness.check(fn, *args, tolerance=2e-2)) == ["attention"]
+
+
 def test_one_tensor_as_keys_and_values_with_broadcast_queries():
     q, k, _, table, lens = inputs()
     report = harness.check(attend, q[:1].expand_as(q), k, k, table, lens)

@@ -16,7 +16,7 @@ from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.recognise import absorb, causes, digits, factors, survivors, tiles
 from compile_paged.passes.recognise.attention_steps import Draft, steps
-from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term, simplify
+from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term
 from compile_paged.passes.survey import Role
 
 
@@ -212,7 +212,7 @@ class _Match:
 
     def _output(self, node: Node, index: Index, value: Expr, *columns: Expr) -> Store:
         join = scalar.transform(self.joined.get)
-        value = join(simplify(self.softmax.express(value)))
+        value = join(self.softmax.express(value))
         return self.scene.result(Result(node), tuple(map(join, index)), value, *columns)
 
     def add(self, node: Node) -> None:

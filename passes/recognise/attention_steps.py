@@ -27,7 +27,7 @@ from compile_paged.ir.spec import PEAK, Array, Attention, Dot, Store
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.recognise import factors, masks, tiles
-from compile_paged.passes.recognise.softmax import UNGATED
+from compile_paged.passes.recognise.softmax import UNGATED, simplify
 
 
 @dataclass
@@ -56,7 +56,8 @@ class Draft:
 
 def steps(draft: Draft) -> tuple[Attention, ...]:
     dead = masks.dead(draft.scaled(draft.core), draft.key, draft.slots)
-    gated = draft.outputs
+    written = draft.outputs
+    gated = [dataclasses.replace(s, value=simplify(s.value)) for s in written]
     draft.outputs = _given(gated, {UNGATED: FALSE})
     live = scalar.all_of(scalar.negate(dead.condition), _normalising_gate(draft))
     facts = scalar.conjuncts(live)
@@ -86,7 +87,8 @@ def steps(draft: Draft) -> tuple[Attention, ...]:
     # Under a finite fill, a row with no score well above it gives whatever eager's roundings make
     # of the whole row. Such rows are rare, and are done again at full width.
     doubtful = scalar.compare("le", peak, const(masks.MARGIN))
-    return first, _step(draft, draft.core, TRUE, draft.outputs, doubtful)
+    outputs = [dataclasses.replace(s, value=simplify(s.value, rounds=True)) for s in written]
+    return first, _step(draft, draft.core, TRUE, _given(outputs, {UNGATED: FALSE}), doubtful)
 
 
 def _given(outputs: list[Store], values: dict[Expr, Expr]) -> list[Store]:

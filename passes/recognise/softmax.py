@@ -214,8 +214,11 @@ def _under_nan_test(e: Expr) -> Expr | None:
     return x if x is y is kept and zeroed is F0 else None
 
 
-def simplify(result: Expr) -> Expr:
-    """Cancel what the shift leaves behind, so that a plain softmax comes out as MIXED / MASS."""
+def simplify(result: Expr, rounds: bool = False) -> Expr:
+    """Cancel what the shift leaves behind, so that a plain softmax comes out as MIXED / MASS.
+
+    With `rounds`, statistics keep eager's roundings: beside a huge fill, log(MASS) rounds away.
+    """
     sums = [x for x in result.free if x.op == "slot" and x not in (PEAK, UNGATED)]
     if not sums:  # a bare maximum: the kernel's ignores NaN, and eager's does not
         poisoned = scalar.all_of(compare("ne", MASS, MASS), compare("ne", PEAK, const(math.inf)))
@@ -242,4 +245,4 @@ def simplify(result: Expr) -> Expr:
         return factors.product(scalar.rebuild(f, [visit(a) for a in f.args]) for f in parts)
 
     visit = scalar.transform(rule)
-    return visit(factors.without_roundings(result, sums))
+    return visit(result if rounds else factors.without_roundings(result, sums))

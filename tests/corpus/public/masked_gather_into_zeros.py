@@ -2,7 +2,7 @@
 zeros by boolean subscripts. The idiom of the page attention in jianzhnie/mini-vllm, without its
 branches on tensor values.
 
-So that torch can trace it, the longest length is declared positive.
+So that torch can trace it, the longest length is declared to be above 1.
 """
 
 import torch
@@ -16,7 +16,7 @@ def fn(q, k_cache, v_cache, table, lens):
     batch, heads, dim = q.shape
     _, page, kv_heads, _ = k_cache.shape
     longest = int(lens.max().item())
-    torch._check(longest > 0)
+    torch._check(longest > 1)
     columns = torch.arange(longest, device=q.device).unsqueeze(0)
     live = columns < lens.unsqueeze(1)
     blocks = table.gather(1, (columns // page).clamp(0, table.size(1) - 1).expand(batch, -1))
