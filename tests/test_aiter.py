@@ -6,10 +6,12 @@ from unittest import mock
 
 import aiter_on_cpu
 import harness
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 import vendor_cases as cases
+from torch.torch_version import TorchVersion
 from vendor_cases import PAGE
 
 from compile_paged import lowering
@@ -23,8 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NaN in Trit
 def install(name, arch="gfx950"):
     if ROOTS[name] is None:
         pytest.skip("needs `pip install --no-deps amd-aiter`, or AITER_CHECKOUT")
+    triton = pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("runs in Triton's interpreter")
+    if TorchVersion(triton.__version__) < "3.7" and TorchVersion(numpy.__version__) >= "2.4":
+        pytest.skip("this Triton's interpreter cannot run AITER's loops with this NumPy")
     with aiter_on_cpu.installed(ROOTS[name], arch) as calls:
         yield calls
 
@@ -339,6 +344,19 @@ def test_only_copies_that_cannot_race_go_to_aiter(calls, pairs, count):
 
     check(fn, [torch.randn(9, PAGE, 2, 8) for _ in range(3)], torch.tensor(pairs))
     assert calls["copy_blocks"] == count
+
+
+def test_backward_addresses_are_declined(calls):
+    def flipped_heads(q, k, v, table, ends):
+        return cases.attend(q, k.flip(2), v.flip(2), table, ends)
+
+    def counted_from_the_end(k_cache, v_cache, new, slots):
+        for cache in (k_cache, v_cache):
+            cache[8 - slots.clamp(0, 8)] = new
+
+    write = torch.randn(9, 4), torch.randn(9, 4), torch.randn(2, 4), torch.tensor([1, 5])
+    assert "backwards" in reason(counted_from_the_end, *write)
+    assert "negative" in reason(flipped_heads, *cases.attention_inputs([5, 30], dtype=HALF))
 
 
 def test_float32_is_declined(calls):

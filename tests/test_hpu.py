@@ -9,8 +9,7 @@ import pytest
 import torch
 import vendor_cases as cases
 
-import compile_paged
-from compile_paged.hpu_graphs import hpu_graph
+from compile_paged import hpu_graph, lowering
 
 aten = torch.ops.aten
 STEP = types.SimpleNamespace(fn=cases.step)
@@ -162,7 +161,7 @@ def test_a_graph_with_nothing_to_fuse_is_handed_over_too(eager_mode):
 
 
 def test_auto_chooses_hpu_for_hpu_tensors():
-    assert compile_paged.lowering.resolve("auto", torch.device("hpu")) == "hpu"
+    assert lowering.resolve("auto", torch.device("hpu")) == "hpu"
 
 
 def test_torch_compile_in_lazy_mode_names_the_setting(lazy_mode):

@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import re
 import sys
+from pathlib import Path
 
 import iree_run
 import pytest
@@ -11,7 +12,7 @@ import torch
 import vendor_cases as cases
 from torch.utils._pytree import tree_leaves
 
-from compile_paged.mlir import export_mlir
+from compile_paged import explain, export_mlir
 
 needs_torch_mlir = pytest.mark.skipif(
     not importlib.util.find_spec("torch_mlir"), reason="needs torch-mlir"
@@ -123,7 +124,9 @@ def test_a_modules_own_cache_becomes_an_argument_and_its_weights_constants():
 
     writer, args = Writer(), (torch.randn(3, 4), torch.tensor([7, 0, -2]))
     module = export_mlir(writer, *args, output_type="torch-expanded")
-    ((got,),) = execute(module, "torch-expanded", (*args, writer.cache))
+    bad = (args[0], torch.tensor([7, 10, 1]), writer.cache)
+    (got,), (untouched,) = execute(module, "torch-expanded", (*args, writer.cache), bad)
+    torch.testing.assert_close(untouched, writer.cache, rtol=0, atol=0)
     with torch.no_grad():
         writer(*args)
     torch.testing.assert_close(got, writer.cache)
@@ -139,9 +142,14 @@ def test_a_size_that_the_function_fixes_or_tests_is_reported():
 
 
 @needs_torch_mlir
-def test_dumps_include_the_mlir(tmp_path):
-    from compile_paged import explain
+def test_the_manuals_example(capsys):
+    page = (Path(__file__).parents[1] / "docs/mlir.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], {})
+    assert re.findall(r'"torch\.paged\.(\w+)"', capsys.readouterr().out) == ["stored", "attention"]
 
+
+@needs_torch_mlir
+def test_dumps_include_the_mlir(tmp_path):
     options = {"target": "reference", "dump_dir": tmp_path}
     explain(cases.step, dynamic=True, options=options)(*cases.step_inputs([5, 30, 17]))
     (dumped,) = tmp_path.rglob("*.mlir")

@@ -19,6 +19,7 @@ from compile_paged.lowering.aiter.staging import (
     Staged,
     View,
     constant,
+    count_of,
     is_power_of_two,
     is_set,
     nest,
@@ -264,9 +265,8 @@ def _sparse_mla(plan: Plan, step: spec.Attention) -> None:
     joined, rank, rope, scale = _latent(forms.without_runs(step))
     latent, width = joined.dots[0].k, const(rank + rope)
     offset, moving = static_part(strides_of(latent.args[1], [joined.dots[0].axis], "the cache")[1])
-    slot = algebra.quotient(moving, width)
-    require(slot and latent.args[0].op == "buffer", "the cache has gaps between its tokens")
-    assert slot is not None
+    slot = count_of(moving, width, "the cache has gaps between its tokens")
+    require(latent.args[0].op == "buffer", "it takes one cache to a call")
     bounds = (scalar.compare("le", joined.lo, step.key), scalar.compare("lt", step.key, joined.hi))
     live = scalar.all_of(*bounds, joined.live)
     heads = [v for v in joined.rows if v not in live.free]

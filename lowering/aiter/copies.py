@@ -16,6 +16,7 @@ from compile_paged.lowering.aiter.staging import (
     Plan,
     Staged,
     View,
+    count_of,
     nest,
     position,
     require,
@@ -38,9 +39,7 @@ class Run:
     moving: Expr
 
     def slot(self, pitch: Expr) -> Expr:
-        slot = algebra.quotient(self.moving, pitch)
-        require(slot, "its caches keep each token's row whole and evenly spaced")
-        return slot or ZERO
+        return count_of(self.moving, pitch, "its caches keep each token's row evenly spaced")
 
     def rows(self, pitch: Expr, count: Expr | None = None) -> View:
         return View(self.buffer, self.dtype, self.offset, (count, self.width), (pitch, ONE))

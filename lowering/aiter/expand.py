@@ -13,6 +13,7 @@ from compile_paged.lowering.aiter.staging import (
     Plan,
     View,
     constant,
+    count_of,
     is_power_of_two,
     nest,
     position,
@@ -58,9 +59,8 @@ def plan(step: spec.Expand) -> Plan:
     first = algebra.sub(latent.args[1], step.axis)
     offset, moving = static_part(first)
     width = const(RANK + rope)
-    slot = algebra.quotient(moving, width)
-    require(slot and step.axis not in slot.free, "the cache's rows are not latent, then RoPE")
-    assert slot is not None
+    slot = count_of(moving, width, "the cache's rows are not latent, then RoPE")
+    require(step.axis not in slot.free, "a token's features are not adjacent in the cache")
     rope_part = load(latent.args[0], algebra.add(first, RANK, copy.columns[1]), latent.dtype)
     scale = _scale(copy, rope_part)
     require(

@@ -61,7 +61,7 @@ class Paging:
         require(len(pages) == 1, "pages are not chosen by one table entry")
         strides.insert(0, algebra.coefficient(moving, pages[0])[0])
         strides[2] = strides[2] if heads else axis.extent
-        require(algebra.nonnegative(algebra.minimum(strides[0], offset)), "a stride is negative")
+        require(algebra.nonnegative(pages[0]), "the cache is addressed backwards")
         shape = (None, *(v.extent for v in axes))
         return View(e.args[0], e.dtype, offset, shape, tuple(strides)), pages[0]
 

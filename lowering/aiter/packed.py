@@ -15,6 +15,7 @@ from compile_paged.lowering.aiter.staging import (
     Frame,
     Plan,
     View,
+    count_of,
     is_set,
     nest,
     position,
@@ -32,10 +33,10 @@ def _pages(run: Run) -> tuple[View, Expr, Expr, int]:
     require(run.width is const(WIDTH) and run.dtype.itemsize == 1 and places, _LAYOUT)
     place, size = places[0], places[0].args[1].attr
     row, pitch = const(WIDTH + 4), const(size * (WIDTH + 4))
-    page = algebra.quotient(algebra.sub(run.moving, algebra.mul(place, WIDTH)), pitch)
-    require(page and algebra.quotient(run.offset, const(4)), _LAYOUT)
+    page = count_of(algebra.sub(run.moving, algebra.mul(place, WIDTH)), pitch, _LAYOUT)
+    require(algebra.quotient(run.offset, const(4)), _LAYOUT)
     view = View(run.buffer, torch.uint8, run.offset, (None, const(size), row), (pitch, row, ONE))
-    return view, page or ZERO, place, size
+    return view, page, place, size
 
 
 def _scale_stores(scale: Expr, buffer: Expr, start: Expr, given: spec.Store) -> list[spec.Store]:

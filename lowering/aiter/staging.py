@@ -59,6 +59,14 @@ def static_part(address: Expr) -> tuple[Expr, Expr]:
     return fixed, algebra.sub(address, fixed)
 
 
+def count_of(moving: Expr, pitch: Expr, reason: str) -> Expr:
+    """How many times `pitch` goes into an address. AITER takes a negative count for "skip"."""
+    count = algebra.quotient(moving, pitch) or ONE
+    require(algebra.mul(count, pitch) is moving, reason)
+    require(algebra.nonnegative(count), "the cache is addressed backwards")
+    return count
+
+
 @dataclass(frozen=True)
 class Staged:
     """A contiguous tensor that a plan allocates."""
@@ -85,6 +93,10 @@ class View:
     offset: Expr
     shape: tuple[Expr | None, ...]
     strides: tuple[Expr, ...]
+
+    def __post_init__(self) -> None:
+        is_forward = all(map(algebra.nonnegative, (self.offset, *self.strides)))
+        require(is_forward, "an offset or a stride may be negative")
 
 
 class Frame:
