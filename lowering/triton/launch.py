@@ -32,6 +32,8 @@ Skeleton = Callable[[Source, Any, Any], None]
 
 # Neither Triton's interpreter nor the loading of a binary may run in two threads at once.
 _lock = threading.RLock()
+# Inductor's allocator, which takes a third of the time of `torch.empty`.
+_empty = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 def jit(source: Source) -> Any:
@@ -230,7 +232,7 @@ class Launcher:
         tf32 = self._float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         scratch, launches = self._prepared(tuple(sizes), odd, tf32)
         if scratch:
-            work = torch._C._dynamo.guards._empty_strided_cuda((scratch,), (1,), torch.uint8)
+            work = _empty((scratch,), (1,), torch.uint8)
             pointers.append(work.data_ptr())
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         for run, slots, values in launches:

@@ -344,7 +344,9 @@ def _reduce(scope: Scope, e: Expr) -> Value:
         if mask := inner.mask([axis]):
             x = inner.let(f"tl.where({mask}, {x}, {neutral})", kind, x)
         used = inner.mask(x.axes)
-        return x, good and f"{f'{used} & ' if used else ''}~{whole(inner, good, *x.axes)}"
+        if not good:
+            return x, None
+        return x, f"{f'{used} & ' if used else ''}~{whole(inner, good, *x.axes)}"
 
     if algebra.at_most(axis_var.extent, axis.length):
         inner = scope.child()

@@ -38,7 +38,8 @@ def roles(nest: Nest) -> Roles:
 
 
 def plan(plan: Plan, step: Scatter) -> None:
-    configs, numbers, programs = [], {}, 0
+    configs, programs = [], 0
+    numbers: dict[str, int] = {}
     for i, nest in enumerate(step.nests):
         role = roles(nest)
         rows, columns = plan.count(*role.inner), [plan.count(*s.columns) for s in nest.stores]

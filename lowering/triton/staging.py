@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import triton
@@ -19,13 +20,16 @@ PUBLISH = "hopper.fence_async_shared()\ntl.debug_barrier()"  # shared memory, to
 FILLERS = 4  # warps
 _FILLER_REGISTERS, _USER_REGISTERS = 56, 224  # of each thread: with two teams, all that there are
 
-# Gluon is experimental. With any other release the portable kernels run.
-_RELEASES = ("3.6.", "3.9.")
+# Gluon is experimental, so each release is listed, with its name for a copy. Any other release
+# gets the portable kernels.
+_COPY = {"3.6": "async_copy_global_to_shared", "3.9": "async_load"}.get(
+    ".".join(triton.__version__.split(".")[:2])
+)
 
 
 def copyable(plan: Plan, dtype: torch.dtype, e: Expr, column: Expr) -> bool:
     """Whether `e` is runs of memory that can go straight to a product, 16 bytes at a time."""
-    if plan.hardware.arch != 90 or plan.odd or not triton.__version__.startswith(_RELEASES):
+    if plan.hardware.arch != 90 or plan.odd or not _COPY:
         return False
     if e.op != "load" or e.dtype != dtype or dtype.itemsize != 2 or column.extent.attr % 16:
         return False
@@ -66,7 +70,7 @@ class Ring:
         self,
         source: Source,
         dtype: torch.dtype,
-        shapes: Mapping[Hashable, list[int]],
+        shapes: Mapping[Any, list[int]],
         stages: int,
         teams: int,
     ) -> None:
@@ -105,7 +109,7 @@ class Ring:
     def _at(self, name: str) -> str:
         return f"{name}.index(served % {self.stages})"
 
-    def fill(self, outer: Scope, first: Axis, tiles: Mapping[Hashable, tuple[Expr, Expr]]) -> None:
+    def fill(self, outer: Scope, first: Axis, tiles: Mapping[Any, tuple[Expr, Expr]]) -> None:
         """One turn: each load, with a var across its tile, and zeros wherever a guard fails."""
         source = self.source
         source.emit(f"hopper.mbarrier.wait({self._at('freed')}, ~(served // {self.stages}) & 1)")
@@ -115,7 +119,7 @@ class Ring:
             pointer = printer.whole(scope, pointer, first, axis)
             scope.report([pointer], first)
             arguments = f"{self.slot(key)}, {pointer}, {scope.mask(pointer.axes, pointer.checks)}"
-            source.emit(f"hopper.async_copy.async_copy_global_to_shared({arguments})")
+            source.emit(f"hopper.async_copy.{_COPY}({arguments})")
         source.emit(f"hopper.async_copy.mbarrier_arrive({self._at('filled')}, False)\nserved += 1")
 
     def take(self) -> None:
