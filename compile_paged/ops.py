@@ -69,7 +69,7 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 def _empty(device: torch.device, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:
     if device.type == "cuda" and device.index == torch._C._cuda_getDevice():  # as Inductor does
-        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)
+        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined, no-any-return]
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
