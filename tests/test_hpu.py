@@ -52,6 +52,7 @@ def gathered_pages(gm):
         "indexer/packed_cache_step",
         "mla/expand_context",
         "mla/fp8_latent",
+        "serving/flat_block_list_mla",
         "writes/fp8_per_token_scale",
         "writes/padding_filtered_by_mask",
     ],
@@ -138,6 +139,11 @@ def test_a_bad_slot_raises_and_leaves_the_caches_alone():
     with pytest.raises(IndexError):
         compiled(cases.step)(*args, slots)
     torch.testing.assert_close(args, before, rtol=0, atol=0)
+
+
+@torch.inference_mode()
+def test_inference_mode(eager_mode):
+    cases.assert_like_eager(STEP, compiled(cases.step), cases.step_inputs([5, 30]))
 
 
 def test_empty_shapes():

@@ -40,6 +40,17 @@ def is_static(gm: GraphModule) -> bool:
     return all(buckets.symbols(node) <= given for node in gm.graph.nodes)
 
 
+def _subscript(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    """The caller's own `x[i]`, which the bridge would run outside its graph."""
+    i, *others = indices
+    if others or i is None or i.dtype not in (torch.int32, torch.int64) or i.device != x.device:
+        return NotImplemented
+    if not (x.is_contiguous() and i.is_contiguous()):  # the result's strides would differ
+        return NotImplemented
+    rows = torch.where(i < 0, i + len(x), i).view(-1)
+    return x.index_select(0, rows).view((*i.shape, *x.shape[1:]))
+
+
 class _Expander(Interpreter):
     """Runs the graph at fixed sizes, with each op of the `hpu` target expanded."""
 
@@ -147,9 +158,9 @@ class Recipes:
             return _Expander(self._gm, values, floats, widths, capacities).run(*args[:own])
 
         tensors = (x for x in inputs if isinstance(x, Tensor))
-        static: GraphModule = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(
-            *tensors
-        )
+        table = {torch.ops.aten.index.Tensor: _subscript}
+        trace = make_fx(run, table, tracing_mode="fake", _allow_non_fake_inputs=True)
+        static: GraphModule = trace(*tensors)
         static.graph.eliminate_dead_code()
         static.recompile()
         for name in list(static._buffers):  # AOTAutograd refuses constants that are buffers
