@@ -101,6 +101,15 @@ def masked(**options):
     return call, dataclasses.replace(step, weight=S.F1), tolerance
 
 
+def by_request(**options):
+    """Validity, and a result, that are the same for all the rows of a tile."""
+    call, step, tolerance = paged(**options)
+    flags = torch.tensor([1, 0, 1])
+    marks = call.store(torch.zeros(3, 2), step.batch, S.F1)
+    valid = S.compare("ne", call.load(flags, step.batch[0]), ZERO)
+    return call, dataclasses.replace(step, valid=valid, outputs=(*step.outputs, marks)), tolerance
+
+
 def statistics():
     call, step, _ = paged()
     return call, dataclasses.replace(step, feature=None, value=None, outputs=step.outputs[1:]), 1e-4
@@ -234,6 +243,7 @@ GPU_CASES = {
     "long prefill": partial(paged, (70, 3000, 129), **TALL, dim=128),
     "tall window": partial(paged, (900, 100), **TALL, dim=64, window=30),
     "tall mask": partial(masked, lens=(500, 80), **TALL, dim=64, window=300),
+    "tall, by request": partial(by_request, lens=(200, 80, 99), **TALL, dim=64),
     "tall head of 80": partial(paged, (0, 700), **TALL, dim=80, group=1),
     "tall head of 256": partial(paged, (300, 70), operands=F16, dtype=F16, new=40, dim=256),
     "short of 64 rows": partial(paged, (2000, 5), operands=BF16, dtype=BF16, dim=64, group=40),
