@@ -26,6 +26,7 @@ def normalise(graph: Graph) -> None:
             _without_out(node)
         elif nodes.name(node) == "_softmax":
             _softmax_by_parts(node)
+    _name_sizes(graph)
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     known = Memory(graph) if copies else None
     for node in copies:
@@ -42,6 +43,18 @@ def _adder(beside: Node) -> Callable[..., Node]:
         return node
 
     return add
+
+
+def _name_sizes(graph: Graph) -> None:
+    """Give a node to each size that depends on data, so that a fused op can be passed it."""
+    values = (nodes.value(node) for node in graph.nodes)
+    named = {x.node.expr for x in values if isinstance(x, torch.SymInt)}
+    for node in list(graph.nodes):
+        for dim, n in enumerate(nodes.value(node).shape if nodes.is_tensor(node) else ()):
+            is_symbol = isinstance(n, torch.SymInt) and n.node.expr.is_Symbol
+            if is_symbol and n.node.expr not in named and node.op != "placeholder":
+                named.add(n.node.expr)
+                _adder(node.next)(aten.sym_size.int, node, dim)
 
 
 def _evaluate(node: Node) -> None:

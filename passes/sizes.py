@@ -48,6 +48,17 @@ class Sizes:
         for node in graph.nodes:
             self._note(node)
             self._pin(nodes.value(node))
+        self._equal: dict[sympy.Symbol, sympy.Expr] = {}
+        for guard in self._env.guards if self._env else ():
+            self._equate(guard.expr)
+
+    def _equate(self, fact: sympy.Expr) -> None:
+        """torch guards that a mask is `16 * width` wide, but may keep a symbol for it."""
+        pairs = (fact.args, fact.args[::-1]) if isinstance(fact, sympy.Eq) else ()
+        for symbol, product in pairs:
+            is_product = symbol.is_Symbol and symbol.is_integer and product.is_Mul
+            if is_product and not product.free_symbols & {symbol, *self._equal}:
+                self._equal.setdefault(symbol, product)
 
     def _pin(self, example: Any) -> None:
         """Some extents stay symbolic though a guard on the whole of them costs nothing.
@@ -127,6 +138,8 @@ class Sizes:
             x = self._representative(x)
             if x in self.fixed:
                 return const(int(self.fixed[x]))
+            if x in self._equal:
+                return self._convert(self._equal[x])
             span = self._env.var_to_range[x]
             ends = [
                 int(v) if isinstance(v, sympy.Integer) else None for v in (span.lower, span.upper)

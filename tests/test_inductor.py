@@ -109,7 +109,10 @@ def test_an_updated_copy_outlives_its_source(rows):
 
 def test_functions_do_not_share_their_constants():
     def scaled(factors):
-        return lambda q, *rest: attend(q * torch.tensor(factors)[:, None], *rest)
+        def fn(q, k, v, table, lens):
+            return attend(q * torch.tensor(factors)[:, None], k, v, table, torch.tensor([9, 4, 30]))
+
+        return fn
 
     q, table, lens = requests()
     for factors in ([1.0, 2.0], [3.0, -1.0]):

@@ -29,7 +29,7 @@ def _cat(call: Call, index: Index) -> Expr:
             continue
         read = functools.partial(_pieces, call, index, dim, run, extent)
         position = position if len(run) == len(tensors) else clamped(position, total)
-        if algebra.at_most(1, total) or len(run) == len(tensors):
+        if inside is TRUE or algebra.at_most(1, total) or len(run) == len(tensors):
             arms.append((before, read(position)))
         else:
             at = functools.partial(read, algebra.maximum(position, 0))

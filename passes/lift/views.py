@@ -11,6 +11,7 @@ from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift.lifter import INVERSES, Call, Index, rule
+from compile_paged.passes.memory import Ref
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach")
 PERMUTES = ("permute", "transpose", "t")
@@ -180,8 +181,10 @@ INVERSES.update(dict.fromkeys(SELECTS, _unselect))
 def _literal(call: Call, index: Index) -> Expr:
     """`torch.tensor(number)` is that number."""
     source = call.source
-    if source.op != "get_attr" or any(n is not ONE for n in call.shape()):
+    if source.op != "get_attr":
         return call.read(source, index)
+    if any(n is not ONE for n in call.shape()):  # AOTAutograd gives no op a bare constant
+        return call.lifter.leaf(call.node, index, Ref(call.node, None))
     with unset_fake_temporarily(), _disable_current_modes():
         return const(getattr(source.graph.owning_module, str(source.target)).item(), call.dtype)
 

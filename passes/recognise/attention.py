@@ -182,7 +182,8 @@ class _Match:
             if features != [self.projection.axis]:
                 reason = "the values are scaled after they are projected"
                 raise Decline(reason, self.root, "scale the weight instead")
-        if not features and nodes.name(self.root) in nodes.REDUCTIONS:
+        is_statistic = not features and not tiles.caches(self.scene, self.key, *cached)
+        if is_statistic and nodes.name(self.root) in nodes.REDUCTIONS:
             raise Unrelated("no values are summed")
         self.scene.sizes.require_constant(*(v.extent for v in features))
         self.feature = var("e", scalar.count(features))

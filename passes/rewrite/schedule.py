@@ -9,6 +9,7 @@ from torch.fx import Node
 from compile_paged.ir import spec
 from compile_paged.ir.expr import find
 from compile_paged.passes import memory, nodes
+from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Fusion, Scene
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.memory import Ref
@@ -59,9 +60,13 @@ class Schedule:
         """Put a fusion in the place of the nodes that it replaces, if the order allows."""
         expressions = list(spec.expressions(fusion.steps))
         symbols = (e.attr[0] for e in find("size", *expressions))
-        self._after[fusion] = {
-            self.scene.sizes.definition[s] for s in symbols if self.scene.sizes.hint(s) is None
-        }
+        late = [s for s in symbols if self.scene.sizes.hint(s) is None]
+        if not all(s in self.scene.sizes.definition for s in late):
+            raise Decline(
+                "an offset that depends on a tensor's values has no name in the graph",
+                advice="assert with `torch._check` that the bounds of each slice are in range",
+            )
+        self._after[fusion] = {self.scene.sizes.definition[s] for s in late}
         self._before[fusion] = set()
         self._read(fusion, refs(*expressions))
         for node in filter(self.scene.memory.has_effect, fusion.replaces):

@@ -15,14 +15,16 @@ def fn(q, cache, weights, table, lens):
     for i, length in enumerate(lens.tolist()):
         rows, used = slice(i * queries, (i + 1) * queries), (length + page - 1) // page
         torch._check(used > 0)
-        torch._check(used <= table.shape[1])
-        k = cache[table[i][:used]].permute(2, 3, 0, 1).reshape(1, dim, -1)
+        blocks = table[i][:used]
+        used = blocks.shape[0]
+        k = cache[blocks].permute(2, 3, 0, 1).reshape(1, dim, -1)
         per_head = torch.matmul(q[i].transpose(0, 1), k).float()
         columns = torch.arange(0, used * page, device=q.device)[None, :]
         causal = columns <= torch.arange(length - queries, length, device=q.device)[:, None]
         per_head = torch.where(((columns < length) & causal)[None], per_head, float("-inf"))
         total = (per_head.relu() * weights[rows].transpose(0, 1).contiguous()[..., None]).sum(0)
-        logits[rows, : used * page] = torch.where(causal, total, float("-inf"))
+        torch._check(used * page <= WIDTH)
+        logits[rows].narrow(1, 0, used * page)[:] = torch.where(causal, total, float("-inf"))
     return logits
 
 
