@@ -6,13 +6,20 @@
 
 constexpr i64 LINE = 64;
 
+// A loop ticks once for every four vectors of floats that it reads: one line of bfloat16, or two.
+#if defined(__AVX512F__)
+constexpr i64 PER_TICK = 2;
+#else
+constexpr i64 PER_TICK = 1;
+#endif
+
 // A stretch of the list of lines, for one inner loop. Places in the list are in 65536ths.
 struct Fetcher {
   const u64* lines;
   u64 at, stride;
   __attribute__((always_inline)) void tick() {
-    __builtin_prefetch((const void*)lines[at >> 16], 0, 2);
-    at += stride;
+    for (i64 i = 0; i < PER_TICK; i++, at += stride)
+      __builtin_prefetch((const void*)lines[at >> 16], 0, 2);
   }
 };
 
@@ -58,7 +65,7 @@ class Lookahead {
   // For a loop that will tick `n` times.
   __attribute__((always_inline)) Fetcher claim(i64 n) {
     const i64 from = at;
-    ticks += n, at += n * stride;
+    n *= PER_TICK, ticks += n, at += n * stride;
     if (at <= count << 16) return {lines, u64(from), u64(stride)};
     at = count << 16;
     return {lines, u64(from), from == at ? 0 : u64((at - from) / n)};
