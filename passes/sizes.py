@@ -49,7 +49,7 @@ class Sizes:
             self._note(node)
             self._pin(nodes.value(node))
         self._equal: dict[sympy.Symbol, sympy.Expr] = {}
-        for guard in self._env.guards if self._env else ():
+        for guard in getattr(self._env, "guards", []):
             self._equate(guard.expr)
 
     def _equate(self, fact: sympy.Expr) -> None:

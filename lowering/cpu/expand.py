@@ -41,6 +41,7 @@ def _product(
 
     def struct() -> str:
         extents = f"{code.value(scalar.count(store.columns))}, {code.value(inner)}"
-        return f"{{{{{weights}, {rows()}}}, {extents}, {name}}}"
+        dot = f"{{{weights}, {rows()}, {operands.narrow(step.operands)}}}"
+        return f"{{{dot}, {extents}, {name}}}"
 
     return struct

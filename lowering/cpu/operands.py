@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from compile_paged.ir import algebra
-from compile_paged.ir.expr import Expr, depends, find
+from compile_paged.ir.expr import Expr, depends, find, holds
 from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cpu.printer import Code
 
@@ -22,6 +22,11 @@ def _reader(
     with code.function(name, f"const Tile& tile, {parameters}"):
         bind_tile()
         yield
+
+
+def narrow(dtype: torch.dtype) -> int:
+    """1 if operands that may be converted to `dtype` may be multiplied as bfloat16, else 0."""
+    return int(holds(torch.bfloat16, dtype))
 
 
 def _fill(code: Code, row: str, axis: Expr, e: Expr) -> None:

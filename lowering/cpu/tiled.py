@@ -111,7 +111,8 @@ class _Tiles:
             [self.head] if self.head else [],
             [step.key],
         )
-        dots = code.array("Dot", [f"{{{query}, {key()}}}" for query, key in self.dots])
+        narrow = operands.narrow(step.operands)
+        dots = code.array("Dot", [f"{{{query}, {key()}, {narrow}}}" for query, key in self.dots])
         fields = [*(code.value(scalar.count(vs)) for vs in extents), str(len(self.dots)), dots]
         return (
             f"{{{', '.join(fields)}, bounds, {'nullptr' if step.live is TRUE else 'live'}, score}}"
@@ -149,7 +150,8 @@ def attention(step: spec.Attention) -> Code:
 
     with code.entry():
         planes = f"{1 + len(factors)}, {weight}, {len(sums)}, {code.array('i64', map(str, sums))}"
-        code.run_skeleton("Attention", tiles.struct(), value(), str(shared), planes, "store")
+        mixing = f"{shared}, {operands.narrow(step.probabilities)}"
+        code.run_skeleton("Attention", tiles.struct(), value(), mixing, planes, "store")
     return code
 
 

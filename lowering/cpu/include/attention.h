@@ -65,13 +65,18 @@ struct Attender {
   }
 
   void mix(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
-    static constexpr decltype(&mix_rows<1, FLOAT32>) kernels[][4] = {
-        BY_HEIGHT(mix_rows, FLOAT32), BY_HEIGHT(mix_rows, BFLOAT16)};
+#define MIXERS(S, T) {BY_HEIGHT(mix_rows, S, T), mix_rows<TALL, FLOAT32, T>}
+    static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][2][5] = {
+        {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
+        {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
     const Storage storage = panel.storage(rows);
+    const bool paired = HAS_TWINS && spec.narrow;
+    for (i64 r = first; r < first + rows && paired; r++)
+      pack_twins(weights + r * KEYS, KEYS, weights + r * KEYS);
     for (i64 r = 0, height; r < rows; r += height) {
       const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
       height = tall ? TALL : least(rows - r, 4);
-      (tall ? mix_rows<TALL, FLOAT32> : kernels[storage - FLOAT32][height - 1])(
+      kernels[paired][storage - FLOAT32][tall ? 4 : height - 1](
           weights + (first + r) * KEYS, panel.row, count, spec.value.width,
           state + (first + r) * pitch, pitch, scorer.ahead);
     }

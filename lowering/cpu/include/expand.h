@@ -22,7 +22,7 @@ struct Projector {
     for (Keys rows; begin < end; begin += KEYS) {
       rows.count = least(KEYS, end - begin);
       for (i64 j = 0; j < rows.count; j++) rows.key[j] = begin + j;
-      if (!multiplier.keys.read(call, columns, rows, lines)) return;
+      if (!multiplier.read_keys(call, columns, rows, lines)) return;
       for (i64 i = 0; i < lines; i += WIDE)
         multiplier.strip(0, i, rows.count, values + i, pitch, idle);
       for (i64 j = 0; j < rows.count; j++)

@@ -83,6 +83,7 @@ struct Multiplier {
   i64 stride;      // between the tiles of a group
   float* queries;  // few lines: [line][pitch]; many: [line / WIDE][pitch][WIDE]
   float* staging;
+  float* twins;  // the keys, for many lines; null unless the products are taken two at a time
 
   void lay_out(Arena& arena, const Dot& source, i64 lines, i64 group) {
     dot = &source;
@@ -90,26 +91,48 @@ struct Multiplier {
     stride = (lines < MANY_LINES ? lines : round_up(lines, WIDE)) * keys.pitch;
     queries = arena.take<float>(group * stride);
     staging = arena.take<float>(stride);
+    const bool pairs_up = HAS_TWINS && source.narrow && source.key.width % WIDE == 0;
+    twins = pairs_up ? arena.take<float>(KEYS * keys.pitch) : nullptr;
+  }
+
+  bool uses_twins(i64 lines) const {
+    return HAS_TWINS && twins && (lines >= MANY_LINES || keys.storage(lines) == BFLOAT16);
+  }
+
+  bool read_keys(Call& call, const Tile& tile, const Keys& wanted, i64 lines) {
+    if (!keys.read(call, tile, wanted, lines)) return false;
+    for (i64 j = 0; j < wanted.count && lines >= MANY_LINES && uses_twins(lines); j++)
+      pack_twins(keys.floats + j * keys.pitch, dot->key.width, twins + j * keys.pitch);
+    return true;
   }
 
   void read_queries(Call& call, const Tile& tile, i64 lines, i64 member) {
     const i64 pitch = keys.pitch, width = dot->key.width;
     float* own = queries + member * stride;
     dot->query(call, tile, staging, pitch);
+    const bool paired = uses_twins(lines);
+    for (i64 i = 0; i < lines && paired; i++)
+      pack_twins(staging + i * pitch, width, staging + i * pitch);
     if (lines >= MANY_LINES) {
       for (i64 i = 0; i < lines; i += WIDE)
-        transpose(staging + i * pitch, pitch, WIDE, width, own + i * pitch, WIDE);
+        transpose(staging + i * pitch, pitch, WIDE, width >> paired, own + i * pitch, WIDE);
       return;
     }
     __builtin_memcpy(own, staging, 4 * lines * pitch);
-    if (keys.storage(lines) == BFLOAT16)
+    if (keys.storage(lines) == BFLOAT16 && !paired)
       for (i64 i = 0; i < lines; i++) deal(own + i * pitch, width, false);
   }
 
   // out[key][:WIDE] for the lines from `line` on, when there are many.
-  __attribute__((noinline)) void strip(i64 member, i64 line, i64 count, float* out,
-                                       i64 out_pitch, Lookahead& ahead) const {
-    const i64 pitch = keys.pitch, width = dot->key.width;
+  void strip(i64 member, i64 line, i64 count, float* out, i64 out_pitch, Lookahead& ahead) const {
+    if (uses_twins(MANY_LINES)) strip_of<HAS_TWINS>(twins, member, line, count, out, out_pitch, ahead);
+    else strip_of<false>(keys.floats, member, line, count, out, out_pitch, ahead);
+  }
+
+  template <bool TWINS>
+  __attribute__((noinline)) void strip_of(const float* rows, i64 member, i64 line, i64 count,
+                                          float* out, i64 out_pitch, Lookahead& ahead) const {
+    const i64 pitch = keys.pitch, width = dot->key.width, depth = width >> TWINS;
     const float* own = queries + member * stride + line * pitch;
     const auto query = [=](i64 d) { return load_pair<FLOAT32>(own, d * WIDE); };
     // Blocks of six and of four cover the keys rounded up to four, and no more.
@@ -117,11 +140,11 @@ struct Multiplier {
     Fetcher fetcher = ahead.claim((tall / TALL + ceil_div(count - tall, 4)) * ceil_div(width, 2));
     i64 j = 0;
     for (; j < tall; j += TALL)
-      multiply_block<TALL, false>(keys.floats + j * pitch, pitch, query, width,
-                                  out + j * out_pitch, out_pitch, fetcher);
+      multiply_block<TALL, false, TWINS>(rows + j * pitch, pitch, query, depth,
+                                         out + j * out_pitch, out_pitch, fetcher);
     for (; j < count; j += 4)
-      multiply_block<4, false>(keys.floats + j * pitch, pitch, query, width, out + j * out_pitch,
-                               out_pitch, fetcher);
+      multiply_block<4, false, TWINS>(rows + j * pitch, pitch, query, depth, out + j * out_pitch,
+                                      out_pitch, fetcher);
   }
 
   // out[line][KEYS], with room for the lines rounded up to WIDE.
@@ -134,11 +157,13 @@ struct Multiplier {
       }
       return;
     }
-#define BY_HEIGHT(f, S) {f<1, S>, f<2, S>, f<3, S>, f<4, S>}
-    static constexpr decltype(&dot_rows<1, FLOAT32>) kernels[][4] = {
-        BY_HEIGHT(dot_rows, FLOAT32), BY_HEIGHT(dot_rows, BFLOAT16)};
+#define BY_HEIGHT(f, S, T) f<1, S, T>, f<2, S, T>, f<3, S, T>, f<4, S, T>
+    static constexpr decltype(&dot_rows<1, FLOAT32, false>) kernels[][4] = {
+        {BY_HEIGHT(dot_rows, FLOAT32, false)},
+        {BY_HEIGHT(dot_rows, BFLOAT16, false)},
+        {BY_HEIGHT(dot_rows, BFLOAT16, HAS_TWINS)}};
     for (i64 i = 0; i < lines; i += 4)
-      kernels[keys.storage(lines) - FLOAT32][least(lines - i, 4) - 1](
+      kernels[keys.storage(lines) - FLOAT32 + uses_twins(lines)][least(lines - i, 4) - 1](
           queries + member * stride + i * keys.pitch, keys.pitch, keys.row, count, dot->key.width,
           out + i * KEYS, ahead);
   }

@@ -119,21 +119,61 @@ static void deal(float* row, i64 width, bool undo) {
   }
 }
 
+// Where a lane holds two bfloat16s, one instruction adds both their products to a float.
+#if defined(__AVX512BF16__)
+constexpr bool HAS_TWINS = true;
+INLINE Vec add_twin_products(Vec sum, Vec a, Vec b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+INLINE Vec as_twins(Pair floats) {
+  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(floats.a) : "v"(floats.b));
+  return floats.a;
+}
+#else
+constexpr bool HAS_TWINS = false;
+INLINE Vec add_twin_products(Vec, Vec, Vec) { __builtin_trap(); }
+INLINE Vec as_twins(Pair) { __builtin_trap(); }
+#endif
+
+// Neighbours become twins, in half the room. `width` is a multiple of WIDE; `to` may be `from`.
+INLINE void pack_twins(const float* from, i64 width, float* to) {
+  for (i64 d = 0; d < width; d += WIDE) store(to + d / 2, as_twins(load_pair<FLOAT32>(from, d)));
+}
+
+// Two rows' elements as twins, in the order of load_pair<S>.
+template <Storage S>
+INLINE Pair load_twins(const void* first, const void* second, i64 at) {
+  const auto join = [](Bits low, Bits high) { return (Vec)((low & 0xffff) | (high & 0xffff0000)); };
+  if (S == FLOAT32) {
+    const Pair x = load_pair<S>(first, at), y = load_pair<S>(second, at);
+    return {join((Bits)x.a >> 16, (Bits)y.a), join((Bits)x.b >> 16, (Bits)y.b)};
+  }
+  const Bits x = load<Bits>((const u16*)first + at), y = load<Bits>((const u16*)second + at);
+  return {join(x, y << 16), join(x >> 16, y)};
+}
+
+template <bool TWINS>
+INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+  return TWINS ? add_twin_products(sum, a, b) : sum + a * b;
+}
+
 // c[i][:WIDE] = sum over k of a[i][k] * b(k), for ROWS rows; with ADD, on top of what is there.
-// Ticks once for every two of `depth`.
-template <int ROWS, bool ADD, class B>
+// Ticks once for every two of `depth`, or twice if that counts TWINS.
+template <int ROWS, bool ADD, bool TWINS, class B>
 INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch,
                            Fetcher& fetcher) {
   Vec left[ROWS], right[ROWS];
   UNROLL for (int i = 0; i < ROWS; i++) left[i] = right[i] = Vec{};
   // An odd depth runs one past its end, where `a` is zero and b(k) is too.
   for (i64 k = 0; k < depth; k += 2) {
-    fetcher.tick();
+    UNROLL for (int i = 0; i <= TWINS; i++) fetcher.tick();
     UNROLL for (int half = 0; half < 2; half++) {
       const Pair row = in_registers(b(k + half));
       UNROLL for (int i = 0; i < ROWS; i++) {
-        const Vec x = splat(a[i * a_pitch + k + half]);
-        left[i] += x * row.a, right[i] += x * row.b;
+        const Vec x = (Vec)(load<u32>(a + i * a_pitch + k + half) + Bits{});
+        left[i] = add_product<TWINS>(left[i], x, row.a);
+        right[i] = add_product<TWINS>(right[i], x, row.b);
       }
     }
   }
@@ -145,7 +185,7 @@ INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c
 }
 
 // out[i][j] = q[i] . keys[j], for ROWS rows and `count` keys, rounded up to four.
-template <int ROWS, Storage S>
+template <int ROWS, Storage S, bool TWINS>
 static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 count, i64 width,
                      float* out, Lookahead& ahead) {
   constexpr int TICKS = S == FLOAT32 ? 2 : 1;
@@ -157,6 +197,16 @@ static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 cou
       UNROLL for (int i = 0; i < ROWS; i++) first[i] = second[i] = Vec{};
       for (i64 d = 0; d < width; d += WIDE) {
         UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
+        if (TWINS) {
+          const Vec x = load((const u16*)keys[j + 2 * h] + d);
+          const Vec y = load((const u16*)keys[j + 2 * h + 1] + d);
+          UNROLL for (int i = 0; i < ROWS; i++) {
+            const Vec own = load(q + i * pitch + d / 2);
+            first[i] = add_twin_products(first[i], own, x);
+            second[i] = add_twin_products(second[i], own, y);
+          }
+          continue;
+        }
         const Pair x = load_pair<S>(keys[j + 2 * h], d), y = load_pair<S>(keys[j + 2 * h + 1], d);
         UNROLL for (int i = 0; i < ROWS; i++) {
           const Pair own = in_registers(load_pair<FLOAT32>(q + i * pitch, d));
@@ -171,17 +221,22 @@ static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 cou
   }
 }
 
-// mixed[i][:] += sum over j of p[i][j] * values[j][:], for ROWS rows.
-template <int ROWS, Storage S>
+// mixed[i][:] += sum over j of p[i][j] * values[j][:], for ROWS rows. With TWINS, `p` holds those.
+template <int ROWS, Storage S, bool TWINS>
 static void mix_rows(const float* p, const void* const* values, i64 count, i64 width, float* mixed,
                      i64 pitch, Lookahead& ahead) {
-  Fetcher fetcher = ahead.claim(ceil_div(width, WIDE) * ceil_div(count, 2));
+  constexpr i64 STEP = 1 + TWINS;
+  Fetcher fetcher = ahead.claim(ceil_div(width, WIDE) * ceil_div(count, 2 * STEP) * STEP);
   // Rows that are read in place often lie a power of two apart, and L1 holds few of those.
   constexpr i64 DEPTH = ROWS < TALL ? 16 : KEYS;
   for (i64 first = 0; first < count; first += DEPTH)
     for (i64 e = 0; e < width; e += WIDE) {
-      const auto value = [=](i64 j) { return load_pair<S>(values[first + j], e); };
-      multiply_block<ROWS, true>(p + first, KEYS, value, least(DEPTH, count - first), mixed + e,
-                                 pitch, fetcher);
+      const auto value = [=](i64 j) {
+        const void* const* row = values + first + STEP * j;
+        return TWINS ? load_twins<S>(row[0], row[1], e) : load_pair<S>(row[0], e);
+      };
+      const i64 depth = ceil_div(least(DEPTH, count - first), STEP);
+      multiply_block<ROWS, true, TWINS>(p + first / STEP, KEYS, value, depth, mixed + e, pitch,
+                                        fetcher);
     }
 }

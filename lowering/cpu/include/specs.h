@@ -32,6 +32,7 @@ struct Operand {
 struct Dot {
   void (*query)(Call&, const Tile&, float* out, i64 pitch);  // [row][head][pitch]
   Operand key;
+  i64 narrow;  // whether both sides may be converted to bfloat16
 };
 
 struct Tiled {
@@ -50,6 +51,7 @@ struct Attention {
   Tiled tiled;
   Operand value;
   i64 shared;  // the dot whose key is also the value, or -1
+  i64 narrow;  // whether the values and their weights may be converted to bfloat16
   i64 planes, weight_plane, sum_count;
   const i64* sum_planes;
   void (*store)(Call&, const Tile&, i64 row, const float* mixed, const float* peak_and_sums);

@@ -153,7 +153,7 @@ struct Scorer {
   bool score(const Tile& tile, i64 member, const Keys& keys) {
     const i64 lines = tile.rows * spec.heads;
     for (i64 i = 0; i < spec.dot_count; i++) {
-      if (!multipliers[i].keys.read(call, tile, keys, lines)) return false;
+      if (!multipliers[i].read_keys(call, tile, keys, lines)) return false;
       multipliers[i].multiply(member, lines, keys.count, dots + i * plane, ahead);
     }
     spec.score(call, tile, keys, dots, results, plane);
