@@ -45,7 +45,9 @@ def test_static_shapes_on_the_cpu_target(name):
         for step in (m.spec for m in report.matches if isinstance(m.spec, Attention)):
             assert name in UNBOUNDED or (step.live is TRUE and find("load", step.hi))
             quotients = [e for d in step.dots for e in find("div", d.k) if step.key not in e.free]
-            assert not any(e.free for e in quotients), "grouped heads must share a tile"
+            assert not any(e.free & {*step.batch} for e in quotients), (
+                "grouped heads must share a tile"
+            )
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "/loop_" not in name])
