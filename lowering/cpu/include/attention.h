@@ -70,7 +70,10 @@ struct Attender {
         {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
         {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
     const Storage storage = panel.storage(rows);
-    const bool paired = HAS_TWINS && spec.narrow;
+    const bool widened = !panel.in_place(rows);
+    const bool paired = HAS_TWINS && spec.narrow && (widened || storage == BFLOAT16);
+    for (i64 j = 0; j < count && paired && widened; j += 2)
+      weave(panel.floats + j * panel.pitch, (const float*)panel.row[j + 1], padded);
     for (i64 r = first; r < first + rows && paired; r++)
       pack_twins(weights + r * KEYS, KEYS, weights + r * KEYS);
     for (i64 r = 0, height; r < rows; r += height) {

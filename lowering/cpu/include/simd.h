@@ -141,16 +141,20 @@ INLINE void pack_twins(const float* from, i64 width, float* to) {
   for (i64 d = 0; d < width; d += WIDE) store(to + d / 2, as_twins(load_pair<FLOAT32>(from, d)));
 }
 
-// Two rows' elements as twins, in the order of load_pair<S>.
+INLINE Vec join_twins(Bits low, Bits high) { return (Vec)((low & 0xffff) | (high & 0xffff0000)); }
+
+// Each element of `first` becomes the twin of itself and the same element of `second`.
+INLINE void weave(float* first, const float* second, i64 width) {
+  for (i64 e = 0; e < width; e += LANES)
+    store(first + e, join_twins(load<Bits>(first + e) >> 16, load<Bits>(second + e)));
+}
+
+// Two rows' elements as twins, in the order of load_pair<S>. Rows of floats were woven before.
 template <Storage S>
 INLINE Pair load_twins(const void* first, const void* second, i64 at) {
-  const auto join = [](Bits low, Bits high) { return (Vec)((low & 0xffff) | (high & 0xffff0000)); };
-  if (S == FLOAT32) {
-    const Pair x = load_pair<S>(first, at), y = load_pair<S>(second, at);
-    return {join((Bits)x.a >> 16, (Bits)y.a), join((Bits)x.b >> 16, (Bits)y.b)};
-  }
+  if (S == FLOAT32) return load_pair<S>(first, at);
   const Bits x = load<Bits>((const u16*)first + at), y = load<Bits>((const u16*)second + at);
-  return {join(x, y << 16), join(x >> 16, y)};
+  return {join_twins(x, y << 16), join_twins(x >> 16, y)};
 }
 
 template <bool TWINS>
