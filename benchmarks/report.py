@@ -55,6 +55,16 @@ def kernels(static: Rows, dynamic: Rows) -> str:
     return table(header, lines)
 
 
+def on_cpu(rows: Rows) -> str:
+    header = ["Workload", "Floor", "Inductor", "Flex", "Ours", "vs Inductor", "vs Flex", "Of floor"]
+    lines = []
+    for name, row in rows.items():
+        times = [number(row, entrant) for entrant in ("inductor", "flex", "paged")]
+        ratios = [speed(row, "inductor"), speed(row, "flex"), f"{share(row, 'paged'):.0%}"]
+        lines.append([f"`{name}`", f"{row['floor_us']:,.0f}", *times, *ratios])
+    return table(header, lines)
+
+
 def against(rows: Rows, title: str, peers: dict[str, str]) -> str:
     header = [title, *peers.values(), "Ours", *(f"vs {peer}" for peer in peers.values())]
     lines = (
@@ -97,7 +107,9 @@ def main() -> None:
         for name in ("static", "dynamic", "neighbours", "model")
     )
     host, flashinfer = model["rows"].pop("host"), {"flashinfer": "FlashInfer"}
+    cpu = json.loads(Path(__file__).with_name("cpu.json").read_text())
     blocks = {
+        "cpu": f"{cpu['machine']}.\n\n{on_cpu(cpu['rows'])}",
         "kernels": f"{static['machine']}.\n\n{kernels(static['rows'], dynamic['rows'])}",
         "neighbours": against(neighbours["rows"], "Workload", flashinfer),
         "model": against(model["rows"], "Step", {"inductor": "Inductor", **flashinfer}),
