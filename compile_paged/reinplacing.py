@@ -70,6 +70,6 @@ def _tell_apart(graph: Graph, changed: list[Node]) -> None:
         node.meta["val"] = room.as_strided(old.shape, old.stride(), old.storage_offset())
     for node in graph.nodes if moved else ():
         source = node.args[0] if node.args and isinstance(node.args[0], Node) else None
-        if source in moved and (nodes.is_view(node) or not nodes.is_tensor(source)):
+        if source in moved and (nodes.declares_view(node) or not nodes.is_tensor(source)):
             args, kwargs = map_arg((node.args, node.kwargs), nodes.value)
             node.meta["val"], moved[node] = node.target(*args, **kwargs), moved[source]

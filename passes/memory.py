@@ -35,9 +35,14 @@ def parent(node: Node) -> Node | None:
     return next(shared, None)
 
 
+def is_view(node: Node) -> bool:
+    """Whether the node looks at another tensor's memory, and changes nothing."""
+    return parent(node) is not None and not nodes.written(node)
+
+
 def changes_data(node: Node) -> bool:
-    is_view = nodes.schema(node) is not None and torch.Tag.inplace_view in node.target.tags  # type: ignore[union-attr]
-    return bool(nodes.written(node)) and not is_view
+    reshapes = nodes.schema(node) is not None and torch.Tag.inplace_view in node.target.tags  # type: ignore[union-attr]
+    return bool(nodes.written(node)) and not reshapes
 
 
 def _varying_axes(node: Node) -> int:

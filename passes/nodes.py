@@ -81,7 +81,7 @@ def readers(node: Node) -> list[Node]:
     return list(filter(reads_data, node.users))
 
 
-def is_view(node: Node) -> bool:
+def declares_view(node: Node) -> bool:
     """By the schema alone, so also for an op with several results."""
     return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
 

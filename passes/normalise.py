@@ -143,7 +143,7 @@ def _softmax_by_parts(node: Node) -> None:
 
 def _views(node: Node) -> list[Node]:
     """`node` and all that views it, each after its source."""
-    own = (u for u in node.users if nodes.is_view(u) or not nodes.is_tensor(node))
+    own = (u for u in node.users if nodes.declares_view(u) or not nodes.is_tensor(node))
     return [node, *(view for user in own for view in _views(user))]
 
 
@@ -208,4 +208,4 @@ def _in_place(copy: Node, known: Memory) -> bool:
 
 def _accesses(known: Memory, storage: Node) -> list[Node]:
     users = (u for alias in known.aliases[storage] for u in nodes.readers(alias))
-    return [u for u in users if memory.parent(u) is None or nodes.written(u)]
+    return [u for u in users if not memory.is_view(u)]

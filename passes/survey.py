@@ -101,8 +101,8 @@ class Survey:
         return result
 
     def _filled(self, node: Node) -> Role:
-        names = {nodes.name(write) for write in self.memory.writes(node)}
-        return Role.FILLED if names & {*nodes.INDEXED, "copy"} else NONE
+        fills = (nodes.name(w) in (*nodes.INDEXED, "copy") for w in self.memory.writes(node))
+        return Role.FILLED if any(fills) else NONE
 
     def _attends(self, node: Node, operands: Role) -> None:
         self.attention.append(node)

@@ -1,7 +1,6 @@
 """Every corpus case through our passes and the CPU kernels. `corpus/run.py` adds Inductor."""
 
 import argparse
-import copy
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import harness
 import pytest
 import torch
 from corpus import run
+from vendor_cases import assert_like_eager
 
 from compile_paged.ir.expr import TRUE, find
 from compile_paged.ir.spec import Attention
@@ -23,15 +23,9 @@ def compiled(name, dtype, target, dynamic):
     """The report, after results and mutations were compared with eager's."""
     case = run.load(ROOT / f"{name}.py")
     args = run.make_inputs(case, 1, argparse.Namespace(seed=0, device="cpu", dtype=dtype))
-    copies, tolerance = copy.deepcopy(args), run.TOLERANCE[getattr(torch, dtype)]
     fullgraph = getattr(case, "FULLGRAPH", False)
     fn, report = harness.fused(case.fn, target=target, dynamic=dynamic, fullgraph=fullgraph)
-    with torch.no_grad():
-        want, got = case.fn(*copies), fn(*args)
-    if hasattr(case, "compare"):
-        case.compare(want, got, copies, args, tolerance)
-    else:
-        run.assert_same((want, copies), (got, args), tolerance)
+    assert_like_eager(case, fn, args, run.TOLERANCE[getattr(torch, dtype)])
     assert not Counter(case.EXPECT) - Counter(harness.kinds(report)), report.misses
     assert not (case.EXPECT and report.misses)
     assert {match.target for match in report.matches} <= {target}

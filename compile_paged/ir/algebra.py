@@ -313,6 +313,11 @@ def at_most(a: Expr | int, b: Expr | int) -> bool:
     return nonnegative(sub(b, a))
 
 
+def positive(extents: Iterable[Expr]) -> bool:
+    """True only if none of these can be zero."""
+    return all(at_most(1, n) for n in extents)
+
+
 def within(e: Expr, extent: Expr) -> bool:
     return nonnegative(e) and at_most(add(e, 1), extent)
 

@@ -109,7 +109,7 @@ def _overlaid(call: Call, index: Index) -> Expr:
 
 def _arm(call: Call, inside: Expr, tensor: Node, index: Sequence[Expr]) -> Expr:
     read = functools.partial(call.read, tensor, index)
-    is_filled = all(algebra.at_most(1, n) for n in set(call.shape(tensor)) - set(call.shape()))
+    is_filled = algebra.positive(set(call.shape(tensor)) - set(call.shape()))
     return read() if is_filled else call.lifter.speculate(inside, read)
 
 

@@ -179,7 +179,7 @@ class Lifter:
         layout = (*example.stride(), example.storage_offset())
         symbolic = (x.node.expr for x in layout if isinstance(x, torch.SymInt))
         symbols = {s for x in symbolic for s in x.free_symbols}
-        if self.speculative and not all(algebra.at_most(1, n) for n in self.sizes.shape(node)):
+        if self.speculative and not algebra.positive(self.sizes.shape(node)):
             return False
         return self.memory.is_input(node) and all(self.sizes.hint(s) is not None for s in symbols)
 
@@ -211,7 +211,7 @@ class Lifter:
         if inside.op == "const":
             return self.apply(write, inner) if inside is TRUE else self.at(base, index, time)
         cut = set(self.sizes.shape(nodes.written(write)[0])) - set(self.sizes.shape(base))
-        if not all(algebra.at_most(1, n) for n in cut):
+        if not algebra.positive(cut):
             new = self.speculate(inside, lambda: self.apply(write, inner))
         else:
             new = self.apply(write, inner)
@@ -245,7 +245,7 @@ class Lifter:
         view, base = nodes.value(node), nodes.value(ref.base)
         if view.is_neg() or view.layout != torch.strided:
             raise Decline("the tensor is not plainly strided", node)
-        if self.speculative and not all(algebra.at_most(1, n) for n in self.sizes.shape(node)):
+        if self.speculative and not algebra.positive(self.sizes.shape(node)):
             raise Decline("the tensor may be empty", node, "assert its length with `torch._check`")
         start = algebra.sub(
             algebra.mul(self.sizes.of(view.storage_offset()), view.element_size()),

@@ -48,11 +48,11 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     scene.sizes.prefer_constant(*(n for shape in shapes for n in shape[1:][-2:]))
     writes = [w for node in outputs for w in scene.memory.writes(node)]
     for node in outputs:
-        last = max(map(scene.memory.position.get, scene.memory.writes(node)), default=-1)  # type: ignore[type-var, arg-type]
+        last = max(map(scene.memory.when, scene.memory.writes(node)), default=-1)
         users = (
             u for a in scene.memory.aliases[scene.memory.storage[node]] for u in nodes.readers(a)
         )
-        if any(memory.parent(u) is None and scene.memory.position[u] < last for u in users):  # type: ignore[operator]
+        if any(memory.parent(u) is None and scene.memory.position[u] < last for u in users):
             raise Unrelated("a packed tensor is read before it is complete")
     horizon = max(scene.memory.position[node] for node in (*outputs, *writes))
 

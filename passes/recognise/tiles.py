@@ -42,9 +42,11 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         if not nodes.value(node).is_floating_point():
             return True
         if any(v.attr == KEY for i in index for v in i.free):
-            if scene.survey[node] & Role.SOFT and not _returned(scene, node):
+            if _returned(scene, node):
+                return False
+            if scene.survey[node] & Role.SOFT:
                 always.add(node)  # a sink column of it is read without the key
-            return not _returned(scene, node)
+            return True
         name, inputs = nodes.name(node), nodes.operands(node)
         if name in ("mul", "div") and sum(nodes.value(x).ndim > 0 for x in inputs) < 2:
             return True
@@ -67,7 +69,7 @@ def _truncates(node: Node) -> bool:
 
 
 def _returned(scene: Scene, node: Node) -> bool:
-    """Concatenated keys that the graph returns are a new cache, which is read as it is."""
+    """Concatenated keys that the graph returns must be built anyway, so they are no miss."""
     aliases = scene.memory.aliases[scene.memory.storage[node]]
     return nodes.name(node) == "cat" and any(u.op == "output" for a in aliases for u in a.users)
 

@@ -46,7 +46,7 @@ class _Liveness:
             node, for_data = pending.pop()
             if node in self.data or (not for_data and node in self.shape):
                 continue
-            is_view = memory.parent(node) is not None and not nodes.written(node)
+            is_view = memory.is_view(node)
             if not for_data and self.is_husk(node):
                 self.shape.add(node)
                 pending += [(self.definition[s], True) for s in _symbols(nodes.value(node))]

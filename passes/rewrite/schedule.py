@@ -28,8 +28,7 @@ class Schedule:
         effect = None
         for node in scene.graph.nodes:
             self._after[node], self._before[node] = set(node.all_input_nodes), set()
-            is_view = memory.parent(node) is not None and not nodes.written(node)
-            if nodes.reads_data(node) and not is_view:
+            if nodes.reads_data(node) and not memory.is_view(node):
                 time = scene.memory.position[node]
                 self._read(node, (scene.memory.ref(x, time) for x in nodes.operands(node)))
             if memory.changes_data(node):
