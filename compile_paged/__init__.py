@@ -2,9 +2,9 @@
 
 from compile_paged.backend import register as _register
 from compile_paged.explaining import assert_fuses, explain
-from compile_paged.hpu_graphs import hpu_graph
-from compile_paged.mlir import export_mlir
-from compile_paged.report import GraphBreak, Match, Miss, NotFusedError, Report, VerifyError
+from compile_paged.export.mlir import export_mlir
+from compile_paged.hpu.graphs import hpu_graph
+from compile_paged.report.records import GraphBreak, Match, Miss, NotFusedError, Report, VerifyError
 
 __all__ = [
     "GraphBreak",

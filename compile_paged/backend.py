@@ -15,7 +15,7 @@ from compile_paged import compiler, lowering
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
 from compile_paged.passes.decline import Decline
-from compile_paged.report import NotFusedError
+from compile_paged.report.records import NotFusedError
 
 log = logging.getLogger("compile_paged")
 listeners: list[Callable[[Compilation], None]] = []  # each is told of every graph

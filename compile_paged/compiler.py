@@ -14,7 +14,6 @@ import torch
 from torch.fx import GraphModule
 
 from compile_paged import lowering
-from compile_paged.debug import findings
 from compile_paged.options import Options
 from compile_paged.passes import nodes, pipeline, trace
 from compile_paged.passes.decline import Decline
@@ -22,7 +21,8 @@ from compile_paged.passes.fusion import Fusion, Scratch
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.rewrite import emit, prune
 from compile_paged.passes.rewrite.calls import OpCall
-from compile_paged.report import Report
+from compile_paged.report import findings
+from compile_paged.report.records import Report
 
 
 @dataclass

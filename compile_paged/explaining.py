@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
-from compile_paged import backend
+from compile_paged import backend, isolation
 from compile_paged.compiler import Compilation
-from compile_paged.debug import breaks, isolation
 from compile_paged.options import parse
-from compile_paged.report import Report
+from compile_paged.report import breaks
+from compile_paged.report.records import Report
 
 KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from compile_paged import inductor
-from compile_paged.graphs import recipes
+from compile_paged.hpu import recipes
 from compile_paged.lowering.hpu import bridge
 from compile_paged.options import Options
 

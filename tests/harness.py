@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 from compile_paged import compiler, inductor
 from compile_paged.options import parse
-from compile_paged.report import Report
+from compile_paged.report.records import Report
 
 
 def fused(fn, *, target="auto", dynamic=None, fullgraph=False):

@@ -12,8 +12,6 @@ from torch.fx import Graph
 
 from compile_paged import compiler, lowering
 from compile_paged.compiler import Compilation
-from compile_paged.debug import findings
-from compile_paged.debug.names import Names
 from compile_paged.ir.formula import describe
 from compile_paged.ir.spec import Step
 from compile_paged.passes import nodes
@@ -21,6 +19,8 @@ from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Scratch
 from compile_paged.passes.rewrite import emit
 from compile_paged.passes.rewrite.calls import OpCall
+from compile_paged.report import findings
+from compile_paged.report.names import Names
 
 _SUFFIXES = {"cpu": "cpp", "triton": "py"}
 _ASSIGNMENT = re.compile(r"\s+(\w+)(:| =)")

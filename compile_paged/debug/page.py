@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import jinja2
 from torch.fx import Node
 
-from compile_paged import report
-from compile_paged.debug import findings
 from compile_paged.debug.artefacts import Artefacts
-from compile_paged.debug.names import maker
 from compile_paged.debug.picture import Picture, picture
-from compile_paged.report import Report, place
+from compile_paged.report import findings, records
+from compile_paged.report.names import maker
+from compile_paged.report.records import Report, place
 
 _CONTEXT = 3  # lines shown around a marked one
 
@@ -45,17 +44,17 @@ def render(artefacts: Artefacts, function: str, files: list[str]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"short": report.short, "bytes": report.byte_size}
+    environment.filters |= {"short": records.short, "bytes": records.byte_size}
     environment.filters |= {
         "base": os.path.basename,
-        "code": report.code_at,
-        "plural": report.plural,
+        "code": records.code_at,
+        "plural": records.plural,
     }
     return environment.get_template("page.html.jinja").render(
         function=function,
         summary=found.summary(),
-        rows=zip(report.rows(found), report.folded(found.matches), strict=True),
-        remarks=Counter(report.remarks(found)).items(),
+        rows=zip(records.rows(found), records.folded(found.matches), strict=True),
+        remarks=Counter(records.remarks(found)).items(),
         listings=listings,
         anchors=anchors,
         pictures=_pictures(artefacts),
@@ -77,7 +76,7 @@ def _listings(found: Report) -> Iterator[tuple[str, list[Line]]]:
     for stop in found.graph_breaks:
         styles[stop.source] = "missed"
         tags[stop.source]["graph break"] = None
-    for marked in report.grouped(map(place, styles), lambda at: at[0]):
+    for marked in records.grouped(map(place, styles), lambda at: at[0]):
         file = marked[0][0]
         text = linecache.getlines(file)
         near = {n + i for _, n in marked for i in range(-_CONTEXT, _CONTEXT + 1)}

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from compile_paged.debug.names import bytes_of, is_view, maker, type_of
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import source_of
+from compile_paged.report.names import bytes_of, is_view, maker, type_of
 
 _FRAME = re.compile(r'File ".*", line \d+')
 _MOST_OPS = 4

@@ -16,10 +16,10 @@ import torch
 from torch._logging import trace_structured
 from torch._logging._internal import trace_log
 
-from compile_paged import mlir
 from compile_paged.compiler import Compilation
 from compile_paged.debug import page
 from compile_paged.debug.artefacts import Artefacts
+from compile_paged.export import mlir
 
 log = logging.getLogger("compile_paged")
 Folder = str | os.PathLike[str]

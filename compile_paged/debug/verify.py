@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_paged import inductor, ops
 from compile_paged.compiler import Compilation
-from compile_paged.debug.names import is_view
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Result
 from compile_paged.passes.survey import Role
-from compile_paged.report import VerifyError, code_at, short
+from compile_paged.report.names import is_view
+from compile_paged.report.records import VerifyError, code_at, short
 
 HALVES = (torch.float16, torch.bfloat16)
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 1e-3}

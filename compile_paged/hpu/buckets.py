@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from compile_paged.graphs.expansion import Call, is_fused
+from compile_paged.export.expansion import Call, is_fused
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, ZERO, Expr, buffer, const, find, load
 from compile_paged.lowering import hpu

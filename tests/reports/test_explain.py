@@ -13,7 +13,7 @@ from torch._dynamo.testing import CompileCounter
 
 import compile_paged
 from compile_paged import assert_fuses, compiler, lowering
-from compile_paged.report import byte_size
+from compile_paged.report.records import byte_size
 
 REFERENCE = {"target": "reference"}
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 import torch
 
-from compile_paged.debug.names import Names, traced
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import TRUE, ZERO, Expr, depends, find, slot, walk
 from compile_paged.ir.formula import formula
@@ -16,7 +15,8 @@ from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene, Scratch
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.survey import Role
-from compile_paged.report import plural
+from compile_paged.report.names import Names, traced
+from compile_paged.report.records import plural
 
 _MOST_NAMES, _MOST_TERMS = 4, 12
 

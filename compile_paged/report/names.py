@@ -13,7 +13,7 @@ from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Result
 from compile_paged.passes.memory import Ref
-from compile_paged.report import code_at
+from compile_paged.report.records import code_at
 
 _ASSIGNED = re.compile(r"([\w.]+) = ")
 _LAST_WORD = re.compile(r"([^\W\d]\w*)([\W\d]*)$")

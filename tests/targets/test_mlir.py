@@ -143,7 +143,7 @@ def test_a_size_that_the_function_fixes_or_tests_is_reported():
 
 @needs_torch_mlir
 def test_the_manuals_example(capsys):
-    page = (Path(__file__).parents[1] / "docs/mlir.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/mlir.md").read_text()
     exec(page.split("```python")[1].split("```")[0], {})
     assert re.findall(r'"torch\.paged\.(\w+)"', capsys.readouterr().out) == ["stored", "attention"]
 

@@ -205,7 +205,7 @@ def stray(case):
 def test_stray_index_asserts_and_touches_no_other_memory(case):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")
-    root = str(Path(__file__).parents[1])
+    root = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": root}
     command = [sanitizer, "--kernel-name", "kns=paged_", sys.executable, __file__, case]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

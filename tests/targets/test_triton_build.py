@@ -40,7 +40,7 @@ def kernels(gpu, name):
 
 @pytest.mark.parametrize("gpu", ["H100", "MI300", "MI355"], ids=["sm_90", "gfx942", "gfx950"])
 def test_every_skeleton_compiles(gpu):
-    root = str(Path(__file__).parents[1])
+    root = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}
     done = subprocess.run(
         [sys.executable, __file__, gpu], env=environment, capture_output=True, text=True

@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING
 
 from torch.fx import Node
 
-from compile_paged.debug import breaks
-from compile_paged.debug.names import Names, bytes_of, is_view
-from compile_paged.debug.words import Words
 from compile_paged.ir.spec import Attention, Step, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, source_of
@@ -17,7 +14,10 @@ from compile_paged.passes.fusion import Fusion
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.survey import Role
-from compile_paged.report import Match, Miss, Report, grouped, place
+from compile_paged.report import breaks
+from compile_paged.report.names import Names, bytes_of, is_view
+from compile_paged.report.records import Match, Miss, Report, grouped, place
+from compile_paged.report.words import Words
 
 if TYPE_CHECKING:
     from compile_paged.compiler import Compilation

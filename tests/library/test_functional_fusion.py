@@ -234,7 +234,7 @@ def test_one_dynamic_graph_serves_every_batch(name):
 
 
 def test_the_manual_example_runs_and_fuses():
-    manual = (Path(__file__).parents[1] / "docs/functional.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/functional.md").read_text()
     scope = {"__name__": "manual"}
     exec(manual.split("```python")[1].split("```")[0], scope)
     args = [scope[name] for name in ("q", "k", "v", "slots", "block_table")]

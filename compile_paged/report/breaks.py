@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from torch._dynamo.symbolic_convert import InstructionTranslator, graph_break_log
 from torch.fx import GraphModule
 
-from compile_paged.report import GraphBreak
+from compile_paged.report.records import GraphBreak
 
 _LOGGED = re.compile(r"in user code at (.*:\d+)\nGraph Break Reason: (.*)", re.DOTALL)
 _EXPLAINED = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from compile_paged import functional as P
 
-ROOT, PAGE = Path(__file__).parents[1], 4
+ROOT, PAGE = Path(__file__).parents[2], 4
 SHARES = [[11, 6], [3, 0], [0, 0], [0, 9]]  # each request's tokens on each rank
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 

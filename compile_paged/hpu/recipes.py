@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from compile_paged.graphs import buckets, expansion
-from compile_paged.graphs.buckets import Values, formula
+from compile_paged.export import expansion
+from compile_paged.hpu import buckets
+from compile_paged.hpu.buckets import Values, formula
 from compile_paged.lowering import hpu
 from compile_paged.lowering.aten import memory
 from compile_paged.lowering.aten.grid import Grid

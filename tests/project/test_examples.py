@@ -13,7 +13,7 @@ import torch
 
 import compile_paged  # noqa: F401  (registers the backend when it is not installed)
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 SMALL = ["--random-weights", "--layers=2", "--tokens=6", "--context=128"]
 
 

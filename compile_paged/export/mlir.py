@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 if TYPE_CHECKING:
-    from compile_paged.graphs.capture import Captured
+    from compile_paged.export.capture import Captured
 
 Dynamic = Mapping[int, Mapping[int, str]]
 OUTPUT_TYPES = ("torch", "torch-expanded", "linalg-on-tensors")
@@ -47,7 +47,7 @@ def _module(
     from torch_mlir import fx
     from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-    from compile_paged.graphs.functional import functional
+    from compile_paged.export.functional import functional
 
     table = get_decomposition_table() | {torch.ops.aten.searchsorted.Tensor: _searchsorted}
     pure = functional(gm, kept, fill, expand=output_type != "torch", decompositions=table)
@@ -90,7 +90,7 @@ def _check_dynamic(dynamic: Dynamic, tensors: Sequence[Tensor]) -> None:
 
 def _check_guards(captured: Captured, dynamic: Dynamic) -> None:
     """A module has no guards, so one that fixes a size is an error and any other a warning."""
-    from compile_paged.graphs.buckets import formula
+    from compile_paged.hpu.buckets import formula
 
     inputs = captured.graph.graph.find_nodes(op="placeholder")
     names = {s: sympy.Symbol(str(dynamic[i][d])) for s, (i, d) in captured.places.items()}
@@ -117,7 +117,7 @@ def export_mlir(
     tensors that `fn` returns, then the new value of each argument listed in `paged.updates`.
     `dynamic` names dimensions, by tensor and position: `{0: {0: "batch"}}`.
     """
-    from compile_paged.graphs import capture  # slow to import
+    from compile_paged.export import capture  # slow to import
     from compile_paged.lowering.aten.memory import memory_order
 
     if output_type not in OUTPUT_TYPES:

@@ -27,7 +27,7 @@ def verified(fn, target="reference", **settings):
 
 
 def case(name, dtype=torch.float32, device="cpu"):
-    module = load(Path(__file__).parent / "corpus" / f"{name}.py")
+    module = load(Path(__file__).parents[1] / "corpus" / f"{name}.py")
     return module.fn, module.inputs(1, torch.device(device), dtype)
 
 

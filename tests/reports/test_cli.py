@@ -11,7 +11,7 @@ import torch
 
 from compile_paged import cli, lowering
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 SCRIPT = """
 import sys, torch, samples
 from neighbour import GREETING

@@ -14,7 +14,7 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_paged import ops
-from compile_paged.graphs import expansion
+from compile_paged.export import expansion
 from compile_paged.lowering.aten import memory, steps
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.passes import nodes

@@ -31,7 +31,7 @@ DESCRIPTIONS = {
 
 @pytest.mark.parametrize("name", DESCRIPTIONS)
 def test_description(name):
-    case = load(Path(__file__).parent / "corpus" / f"{name}.py")
+    case = load(Path(__file__).parents[1] / "corpus" / f"{name}.py")
     compiled, report = fused(case.fn, target="reference", fullgraph=True)
     with torch.no_grad():
         compiled(*case.inputs(1, torch.device("cpu"), torch.float32))

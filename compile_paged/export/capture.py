@@ -19,10 +19,10 @@ from torch.utils import _pytree as pytree
 
 from compile_paged import compiler
 from compile_paged.debug import publish
-from compile_paged.graphs.buckets import formula
+from compile_paged.hpu.buckets import formula
 from compile_paged.options import Options, parse
 from compile_paged.passes import trace
-from compile_paged.report import NotFusedError
+from compile_paged.report.records import NotFusedError
 
 Place = tuple[int, int]  # the number of a tensor argument, and one of its dimensions
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 if TYPE_CHECKING:
-    from compile_paged.graphs.capture import Captured
+    from compile_paged.export.capture import Captured
 
 
 def _is_table(x: Tensor) -> bool:
@@ -47,7 +47,8 @@ def hpu_graph(
     `fn` is a function or a module, for inference. It is traced once for each set of shapes, so it
     must not branch on a tensor's contents. Needs `PT_HPU_LAZY_MODE=1`.
     """
-    from compile_paged.graphs import capture, recipes  # slow to import
+    from compile_paged.export import capture  # slow to import
+    from compile_paged.hpu import recipes
     from compile_paged.lowering.hpu import bridge
 
     settings = capture.settings(options, "hpu", "hpu_graph")

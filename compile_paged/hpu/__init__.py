@@ -1,0 +1,1 @@
+"""Gaudi above the kernels: buckets of shapes, static recipes and HPU Graphs."""

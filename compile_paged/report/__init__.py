@@ -1,0 +1,1 @@
+"""Matches, misses and graph breaks, and their wording."""
