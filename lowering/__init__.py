@@ -34,6 +34,15 @@ class Target(Protocol):
         """Called once for each distinct step; the kernel may be called from several threads."""
 
 
+def cautions(name: str, step: Step, device: torch.device) -> list[str]:
+    """The slow paths that a target takes for a step, each a sentence that says what would help.
+
+    A target that has such paths provides `cautions(step, device)`.
+    """
+    own = getattr(target(name), "cautions", None)
+    return own(step, device) if own else []
+
+
 def target(name: str) -> Target:
     return cast(Target, importlib.import_module(f"{__name__}.{name}"))
 

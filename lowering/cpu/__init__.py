@@ -13,8 +13,9 @@ from torch._inductor.exc import InvalidCxxCompiler
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
 from compile_paged.lowering import Kernel
-from compile_paged.lowering.cpu import expand, formats, launch, scatter, tiled
+from compile_paged.lowering.cpu import expand, launch, scatter, tiled
 from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cxx import formats
 
 __all__ = ["build", "declines", "source", "unavailable"]
 

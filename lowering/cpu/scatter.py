@@ -10,8 +10,9 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, Expr, find, var
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
 from compile_paged.lowering.cpu import columns
-from compile_paged.lowering.cpu.formats import STORED
-from compile_paged.lowering.cpu.printer import Code, outermost
+from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cxx.formats import STORED
+from compile_paged.lowering.cxx.printer import outermost
 
 _HELD_BYTES = 256 << 10  # read before they are written, by each thread: what stays in L2
 

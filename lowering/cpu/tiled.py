@@ -7,8 +7,10 @@ from contextlib import ExitStack, contextmanager
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import TRUE, Expr, find
-from compile_paged.lowering.cpu import formats, operands
-from compile_paged.lowering.cpu.printer import Code, outermost
+from compile_paged.lowering.cpu import operands
+from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cxx import formats
+from compile_paged.lowering.cxx.printer import outermost
 
 _SCORE = "const Keys& keys, const float* dots, float* out, i64 plane"
 

@@ -1,0 +1,1 @@
+"""Expressions as C++, for the `cpu` and `cuda` targets."""
