@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import ctypes
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
     # Torch's own OpenMP runtime, whichever compiler built the kernel: a second pool of spinning
     # threads would fight the first. GNU, LLVM and Intel runtimes all have this entry point.
     fork = _address(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
+    workspace = min(workspace, sys.maxsize)
     slots = list(code.arguments)
     used = [i for op, i in slots if op == "buffer"]
 

@@ -1,4 +1,4 @@
-"""C++ source to a loaded library, through a disk cache that processes and threads can share."""
+"""C++ source to a loaded library."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import functools
 import hashlib
 import os
 import platform
+import re
 import subprocess
 from pathlib import Path
 
-from filelock import FileLock
 from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from compile_paged.lowering import store
 
 INCLUDE = Path(__file__).parent / "include"
 
@@ -34,9 +35,12 @@ def _fingerprint(command: tuple[str, ...]) -> bytes:
 
 
 def _run(command: list[str]) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        raise RuntimeError(f"the C++ compiler failed: {' '.join(command)}\n{done.stderr}")
+        lines = done.stderr.splitlines()
+        errors = [line for line in lines if re.search(r"error|\bld\b", line)] or lines
+        message = "\n".join(line[:300] for line in errors[:3])
+        raise RuntimeError(f"{command[0]} failed with status {done.returncode}:\n{message}")
     return done.stdout
 
 
@@ -44,14 +48,10 @@ def library(source: str, *, contract: bool = False) -> ctypes.CDLL:
     """With `contract`, a multiply and an add may share one rounding."""
     command = (get_cpp_compiler(), *_FLAGS, *NATIVE)
     options = [f"-ffp-contract={'fast' if contract else 'off'}"]
-    key = hashlib.sha256(_fingerprint(command) + repr((options, source)).encode()).hexdigest()
-    built = Path(cache_dir(), "compile_paged", f"{key[:32]}.so")
-    if not built.exists():
-        built.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(built.with_suffix(".lock")):
-            if not built.exists():
-                text, unfinished = built.with_suffix(".cpp"), built.with_suffix(".part")
-                text.write_text(source)
-                _run([*command, *options, f"-I{INCLUDE}", str(text), "-o", str(unfinished)])
-                unfinished.replace(built)
-    return ctypes.CDLL(str(built))
+
+    def build(output: Path) -> None:
+        text = output.with_suffix(".cpp")
+        text.write_text(source)
+        _run([*command, *options, f"-I{INCLUDE}", str(text), "-o", str(output)])
+
+    return ctypes.CDLL(str(store.built((_fingerprint(command), options, source), ".so", build)))

@@ -215,7 +215,7 @@ def test_indexer_logits(heads):
 
 
 @pytest.mark.parametrize("fill", [-math.inf, 0.0])
-@pytest.mark.parametrize("workspace", [1, 20_000, 1 << 28])
+@pytest.mark.parametrize("workspace", [1, 20_000, 1 << 80])
 def test_top_k_lists_distinct_best_columns(fill, workspace):
     call, step = indexer(20, None, fill)
     logits = call.run(step)[step.outputs[0].buffer.attr]

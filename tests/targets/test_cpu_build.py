@@ -13,7 +13,7 @@ from torch._inductor import config
 
 from compile_paged import lowering
 from compile_paged.ir import spec
-from compile_paged.lowering import cpu
+from compile_paged.lowering import cpu, store
 from compile_paged.lowering.cpu import toolchain
 
 RACER = """
@@ -50,9 +50,51 @@ def test_without_a_compiler_the_reference_runs():
     assert lowering.resolve("auto", CPU) == "cpu"
 
 
-def test_a_failed_build_shows_the_compilers_message():
-    with pytest.raises(RuntimeError, match="out of cheese"):
-        toolchain.library("#error out of cheese\n")
+def test_a_failed_build_shows_the_start_of_the_compilers_message():
+    with pytest.raises(RuntimeError, match="out of cheese") as failure:
+        toolchain.library("#error out of cheese\n" * 500)
+    assert len(str(failure.value)) < 1000
+
+
+def test_a_failed_link_or_load_names_the_symbol():
+    user = 'extern "C" __attribute__((visibility("default"))) int f() { return absent(); }'
+    for visibility in ("hidden", "default"):
+        with pytest.raises((RuntimeError, OSError), match="absent"):
+            toolchain.library(f'__attribute__((visibility("{visibility}"))) int absent();{user}')
+
+
+DAMAGE = {
+    "empty": lambda path: path.write_bytes(b""),
+    "truncated": lambda path: path.write_bytes(b"ker"),
+    "altered": lambda path: path.write_bytes(b"kennel"),
+    "deleted": lambda path: path.unlink(),
+    "no digest": lambda path: path.with_suffix(".sha256").unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
+def test_a_damaged_file_is_built_again(damage, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    builds = []
+
+    def get():
+        return store.built("key", ".bin", lambda path: builds.append(path.write_bytes(b"kernel")))
+
+    damage(get())
+    assert get().read_bytes() == get().read_bytes() == b"kernel"
+    assert len(builds) == 2
+
+
+def test_an_interrupted_build_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+
+    def interrupted(path):
+        path.write_bytes(b"ker")
+        raise OSError("the disk is full")
+
+    with pytest.raises(OSError, match="full"):
+        store.built("key", ".bin", interrupted)
+    assert store.built("key", ".bin", lambda p: p.write_bytes(b"kernel")).read_bytes() == b"kernel"
 
 
 def test_one_kernel_serves_several_threads():

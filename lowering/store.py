@@ -1,0 +1,41 @@
+"""Built kernels on disk, shared by threads and processes, and checked before each use."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+
+def built(key: object, suffix: str, build: Callable[[Path], object]) -> Path:
+    """An intact file that `build` wrote, now or earlier, for a key with the same `repr`.
+
+    `build` writes the path that it is given, and may keep other suffixes of that path beside it.
+    A file's digest is recorded last, so one that is unfinished or damaged is built again: to map
+    a truncated library would kill the process.
+    """
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    path = Path(cache_dir(), "compile_paged", name + suffix)
+    if not _intact(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not _intact(path):
+                unfinished = path.with_suffix(".part")
+                build(unfinished)
+                unfinished.replace(path)
+                path.with_suffix(".sha256").write_bytes(_digest(path))
+    return path
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).hexdigest().encode()
+
+
+def _intact(path: Path) -> bool:
+    try:
+        return path.with_suffix(".sha256").read_bytes() == _digest(path)
+    except FileNotFoundError:
+        return False
