@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 from compile_paged.ir.spec import Attention
-from compile_paged.lowering.triton import hopper, merge, schedule, tuning
+from compile_paged.lowering.triton import merge, schedule, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.softmax import Axes, Softmax
@@ -35,35 +32,16 @@ def plan(plan: Plan, step: Attention) -> None:
 
 
 def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
-    source.defers, source.gluon = True, config.staged
+    source.defers = True
     source.threads(config.warps, config.stages)
     source.follow()
     source.lead()
-    if config.staged:
-        ring = hopper.ring(source, step, config)
-        softmax = partial(hopper.StagedSoftmax, ring=ring)
-        for team in range(config.teams):
-            with ring.using(team):
-                _pieces(source, step, config, hopper.axes(step, config, team), softmax)
-        with ring.filling():
-            hopper.fetch(source, step, config, ring)
-    else:
-        _pieces(source, step, config, Axes.of(config), Softmax)
-        source.leave_faults()
-
-
-def _pieces(
-    source: Source,
-    step: Attention,
-    config: AttentionConfig,
-    axes: Axes,
-    softmax: Callable[..., Softmax],
-) -> None:
-    units = config.units(step)
+    units, axes = config.units(step), Axes.of(config)
     if config.balanced:
         merge.begin(source)
     with schedule.pieces(Scope(source), units, axes.row, config.balanced) as piece:
-        softmax(step, config, piece, axes).run()
+        Softmax(step, config, piece, axes).run()
         merge.finish(piece.tile, step, config, axes.output)
     if config.balanced:
         merge.end(source)
+    source.leave_faults()

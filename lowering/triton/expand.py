@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import var
 from compile_paged.ir.spec import Expand, Product, Store, dot_slot
-from compile_paged.lowering.triton import printer, products, staging, tuning
+from compile_paged.lowering.triton import printer, products, tuning
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div
-from compile_paged.lowering.triton.scope import Scope, Value
+from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.tuning import ExpandConfig
 from compile_paged.lowering.triton.writer import Axis, Source
 
@@ -28,49 +27,26 @@ def plan(plan: Plan, step: Expand) -> None:
     binary, config = plan.fitting(expand, step, tuning.expand(plan, step))
     turns = ceil_div(columns, config.columns)
     tiles = ceil_div(rows, config.rows)
-    if config.staged:  # rows are costly to load, so they are shared only to fill the GPU
-        turns = max(1, min(turns, plan.capacity(binary) // tiles))
     programs = tiles * turns
     plan.launch_deferring(binary, programs, turns=turns)
     plan.check(binary)
 
 
 def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
-    source.defers, source.gluon = True, config.staged
+    source.defers = True
     source.threads(config.warps, config.stages)
     source.declare("turns")
     source.lead()
-    if not config.staged:
-        _compute(source, step, config, Axis("row", config.rows), None)
-        source.leave_faults()
-        return
-    shapes, height = {0: [config.columns, config.depth]}, config.rows // config.teams
-    ring = staging.Ring(source, step.operands, shapes, config.stages, config.teams)
-    for team in range(config.teams):
-        axis = Axis("row", height, layout=staging.copy_layout(config.warps), first=team * height)
-        with ring.using(team):
-            _compute(source, step, config, axis, ring)
-    with ring.filling():
-        down = Axis("weight", config.columns, layout=staging.copy_layout(staging.FILLERS))
-        for product in step.products:
-            with _turns(scope := Scope(source), product.store, config.columns):
-                ring.fill(_lay(scope, product.store, down), down, {0: (product.weight, step.axis)})
-
-
-def _compute(
-    source: Source, step: Expand, config: ExpandConfig, axis: Axis, ring: staging.Ring | None
-) -> None:
+    axis = Axis("row", config.rows)
     rows = _rows(source, step, config, axis)
     printer.hoist(rows, [step.row])
-    if ring:
-        _stream(rows, axis, step, config, ring)
-    else:
-        for product in step.products:
-            _project(rows, axis, step, product, config)
+    for product in step.products:
+        _project(rows, axis, step, product, config)
     for store in step.copies:
         across = axis.beside("column", _COPIED)
         with _turns(rows, store, _COPIED):
             printer.store(_lay(rows, store, across), store, axis, across)
+    source.leave_faults()
 
 
 def _rows(source: Source, step: Expand, config: ExpandConfig, axis: Axis) -> Scope:
@@ -114,30 +90,3 @@ def _project(rows: Scope, axis: Axis, step: Expand, product: Product, config: Ex
         scope = _lay(rows, store, across)
         scope.bind(dot_slot(0), "total", axis, across)
         printer.store(scope, store, axis, across)
-
-
-def _stream(
-    rows: Scope, axis: Axis, step: Expand, config: ExpandConfig, ring: staging.Ring
-) -> None:
-    """The rows stay in registers, and tiles of each weight pass through the ring."""
-    source, length = rows.source, config.columns
-    summed = replace(axis, layout=staging.sum_layout(axis.length, length, config.warps))
-    grid, sums = (axis, axis.beside("column", length)), (summed, summed.beside("column", length))
-    tile = products.tile(rows, step.row, step.operands, axis, step.axis)
-    source.emit(f"held = gl.convert_layout({tile}, gl.DotOperandLayout(0, {summed.layout}, 2))")
-    sum_rows = _rows(source, step, config, summed)
-    for store in (product.store for product in step.products):
-        printer.hoist(sum_rows, [store.value])
-        with _turns(rows, store, length):
-            ring.take()
-            scope, zeros = _lay(sum_rows, store, sums[1]), source.full(sums, 0, "float32")
-            operands = f"held, {ring.slot(0)}.permute((1, 0)), {zeros}"
-            scope.bind(dot_slot(0), f"hopper.warpgroup_mma({operands}, use_acc=False)", *sums)
-            ring.free()
-            x = printer.whole(scope, printer.held(scope, store.value, store.dtype), *sums)
-            scope.report([x], summed)
-            scope = _lay(rows, store, grid[1])
-            target = printer.address(scope, store.buffer, store.address, store.dtype)
-            scope.report([target], axis)
-            moved = Value(f"gl.convert_layout({x}, {axis.layout})")
-            printer.write(scope, printer.whole(scope, target, *grid), moved)

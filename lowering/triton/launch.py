@@ -18,7 +18,6 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.experimental.gluon._runtime import GluonASTSource
 
 from compile_paged.ir.expr import Expr
 from compile_paged.ir.scalar import count, evaluate
@@ -76,7 +75,7 @@ def build(source: Source, odd: Iterable[int], round_sizes: Iterable[int]) -> Bin
     if hardware.backend == "cuda":
         options["enable_reflect_ftz"] = not source.exact
     target = GPUTarget(hardware.backend, hardware.arch, hardware.warp)
-    tree = (GluonASTSource if source.gluon else ASTSource)(function, signature, attrs=hints)
+    tree = ASTSource(function, signature, attrs=hints)
     return Binary(source, function, triton.compile(tree, target, options))
 
 

@@ -3,9 +3,6 @@
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon  # noqa: F401
-from triton.experimental.gluon import language as gl  # noqa: F401
-from triton.experimental.gluon.language.nvidia import hopper  # noqa: F401
 from triton.language.extra import libdevice  # noqa: F401
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

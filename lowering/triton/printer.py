@@ -106,9 +106,6 @@ def narrowed(scope: Scope, x: str, dtype: torch.dtype) -> str:
 def whole(scope: Scope, x: Value, *axes: Axis) -> Value:
     if x.axes.issuperset(axes):
         return x
-    if scope.source.gluon and not x.axes:  # a scalar has no layout to keep
-        model = scope.source.full(axes, 0, "int1")
-        return scope.let(f"gl.broadcast({x}, {model})[0]", x.kind, x, *axes)
     return scope.let(f"tl.broadcast_to({x}, {shape([*x.axes, *axes])})", x.kind, x, *axes)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, TRUE
@@ -54,13 +54,12 @@ def pieces(
         tile = units.open(root, "unit")
         if window:
             _clip(tile)
-        all_rows = replace(row_axis, first=0, length=units.height)
-        rows = tile.rows(all_rows)
+        rows = tile.rows(row_axis)
         if window or units.step.valid is not TRUE:
             blocks.enter_context(
-                source.block(f"if tl.max({rows.mask([all_rows])}.to(tl.int32)) > 0")
+                source.block(f"if tl.max({rows.mask([row_axis])}.to(tl.int32)) > 0")
             )
-        keys = Keys(tile, rows, all_rows)
+        keys = Keys(tile, rows, row_axis)
         if balanced:
             # Costs are estimates, so the last piece takes whatever tiles are left.
             source.emit(f"""
@@ -71,9 +70,6 @@ def pieces(
             """)
         else:
             source.emit(f"start = {keys.first}\nstop = start + {keys.count}")
-        if row_axis != all_rows:  # some of the rows, which go through the tiles of them all
-            rows = tile.rows(row_axis)
-            keys = Keys(tile, rows, row_axis)
         yield Piece(tile, rows, keys, "start", "stop")
 
 
@@ -94,7 +90,7 @@ def _clip(tile: Tile) -> None:
 def _walk(root: Scope, units: Units) -> Iterator[None]:
     source = root.source
     source.declare("lanes", "shares", "items", "ceiling")
-    scan = source.vector("item", 128)
+    scan = Axis("item", 128, rank=1)
 
     def costs() -> None:
         scope = root.child()

@@ -53,7 +53,7 @@ class Units:
             token, block = scope.known[self.leader], integer(scope, self.block)
             request = self._request(scope, token)
             ahead = scope.child()
-            axis = scope.source.vector("token", self.height)
+            axis = Axis("token", self.height, rank=1)
             lanes = ahead.let(f"{token} + {axis.lanes}", I32, axis)
             tokens = value(scope, self.leader.extent)
             end = f"tl.minimum({token} - {token} % {block} + {block}, {tokens})"

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, TRUE, ZERO, const, depends, find
+from compile_paged.ir.expr import FLOAT, TRUE, ZERO, const, find
 from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
-from compile_paged.lowering.triton import products, staging
+from compile_paged.lowering.triton import products
 from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
 from compile_paged.lowering.triton.tiles import Units
@@ -26,8 +26,6 @@ class AttentionConfig:
     balanced: bool
     tf32: bool
     edges: bool = False  # only tiles at the edge of a range are masked
-    staged: bool = False  # the loop of hopper.py
-    teams: int = 1  # of `warps` each, with a share of the rows
     single: bool = False  # one tile holds all the rows
 
     def units(self, step: Attention) -> Units:
@@ -79,8 +77,6 @@ class ExpandConfig:
     warps: int
     stages: int
     tf32: bool
-    staged: bool = False  # the rows stay in registers, and the weights stream past them
-    teams: int = 1
 
 
 def _tf32(plan: Plan) -> bool:
@@ -89,16 +85,6 @@ def _tf32(plan: Plan) -> bool:
 
 def _stages(plan: Plan, wanted: int) -> int:
     return wanted if plan.hardware.backend == "cuda" else min(wanted, 2)
-
-
-def _stageable(plan: Plan, step: Attention) -> bool:
-    if not (step.value and step.feature) or not 32 < step.feature.extent.attr <= 512:
-        return False
-    if step.probabilities != step.operands or step.weight is not scalar.F1:
-        return False
-    tiles = [(dot.k, dot.axis) for dot in step.dots] + [(step.value, step.feature)]
-    copyable = all(staging.copyable(plan, step.operands, *tile) for tile in tiles)
-    return copyable and not depends(step.live, step.rows)
 
 
 def _longest_range(plan: Plan, step: Attention) -> int:
@@ -150,11 +136,6 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
         height, keys, warps, _stages(plan, stages), not plain, _tf32(plan), edges=height >= 64
     )
     config = replace(config, single=tiles == 1)
-    if height >= 64 and _stageable(plan, step):
-        staged = replace(config, staged=True, warps=8 if width == 512 else 4, teams=height // 64)
-        if width <= 128:
-            yield replace(staged, keys=height, stages=3)
-        yield replace(staged, keys=64, stages=2)
     while True:
         yield config
         if config.stages > 2:
@@ -232,10 +213,6 @@ def nest(
 def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:
     dtype = products.product_type(step.operands, plan.hardware)
     depth = min(products.depth(step.axis, dtype), 64)
-    whole = products.depth(step.axis, dtype)
-    copyable = all(staging.copyable(plan, dtype, p.weight, step.axis) for p in step.products)
-    if copyable and 64 <= whole <= 512:
-        yield ExpandConfig(128, 64, whole, 4, 3, False, staged=True, teams=2)
     config = ExpandConfig(128, 128, depth, 8, _stages(plan, 3), _tf32(plan))
     if dtype == FLOAT:
         config = ExpandConfig(64, 64, 16, 4, 2, _tf32(plan))

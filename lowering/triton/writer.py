@@ -19,38 +19,29 @@ BAD_INDEX = "compile_paged: index out of bounds"
 
 @dataclass(frozen=True)
 class Axis:
-    """One dimension of a tile, whose rank is 1 or 2. In Gluon, every tile names its layout."""
+    """One dimension of a tile, whose rank is 1 or 2."""
 
     name: str
     length: int
     dim: int = 0
     rank: int = 2
-    layout: str = ""
-    first: int = 0  # the number of its first lane
 
     @property
     def lanes(self) -> str:
-        ends = f"{self.first}, {self.first + self.length}"
-        lanes = f"gl.arange({ends}, {self._slice})" if self.layout else f"tl.arange({ends})"
-        return lanes + self.spread
+        return f"tl.arange(0, {self.length}){self.spread}"
 
     @property
     def spread(self) -> str:
         """The subscript that lays a vector along this axis."""
         return "" if self.rank == 1 else ("[:, None]", "[None, :]")[self.dim]
 
-    @property
-    def _slice(self) -> str:
-        return self.layout if self.rank == 1 else f"gl.SliceLayout({1 - self.dim}, {self.layout})"
-
     def beside(self, name: str, length: int) -> Axis:
         """The other axis of the same tile."""
-        return Axis(name, length, 1 - self.dim, layout=self.layout)
+        return Axis(name, length, 1 - self.dim)
 
     def take(self, vector: str) -> str:
         """A vector from any tile, laid along this axis."""
-        moved = f"gl.convert_layout({vector}, {self._slice})" if self.layout else vector
-        return moved + self.spread
+        return vector + self.spread
 
 
 def shape(axes: Iterable[Axis]) -> list[int]:
@@ -71,7 +62,7 @@ class Source:
 
     def __init__(self, name: str, hardware: Hardware, wide: bool) -> None:
         self.name, self.hardware, self.wide = name, hardware, wide
-        self.exact = self.defers = self.gluon = False
+        self.exact = self.defers = False
         self.reduction = 1024  # elements of a row that a `reduce` takes at a time
         self.options: dict[str, Any] = {}
         self.pointers: dict[tuple[int, torch.dtype], str] = {}
@@ -81,9 +72,7 @@ class Source:
         self.offsets: set[str] = set()  # numbers that are multiples of 16
         self.faults: dict[frozenset[Axis], str] = {}
         self.reports = 0  # how many words of faults each program leaves
-        self.partitions: dict[str, list[str]] = {}
-        self.shared: list[str] = []  # names that the partitions take beside the arguments
-        self.warps = 4  # that run the code being written
+        self.warps = 4
         self._lines: list[str] = []
         self._depth = 1
         self._serial = itertools.count()
@@ -106,29 +95,14 @@ class Source:
         self.warps = warps
         self.options.update(num_warps=warps, num_stages=stages)
 
-    @contextmanager
-    def partition(self, name: str, warps: int) -> Iterator[None]:
-        """A function that some of a program's warps run while the others run another."""
-        outer = self._lines, self.warps
-        self._lines, self.warps = [], warps
-        yield
-        self.leave_faults()
-        self.partitions[name] = self._body()
-        self.faults, (self._lines, self.warps) = {}, outer
-
     def loop(
         self, name: str, start: object, stop: object, step: object = 1, stages: int = 1
     ) -> AbstractContextManager[None]:
         over = "steps" if self.hardware.interpreted else "tl.range"
         return self.block(f"for {name} in {over}({start}, {stop}, {step}, num_stages={stages})")
 
-    def vector(self, name: str, length: int) -> Axis:
-        layout = f"gl.BlockedLayout([1], [32], [{self.warps}], [0])"
-        return Axis(name, length, rank=1, layout=layout if self.gluon else "")
-
     def full(self, axes: Collection[Axis], value: object, kind: str) -> str:
-        layout = "".join({f", {axis.layout}" for axis in axes if axis.layout})
-        return f"{'gl' if self.gluon else 'tl'}.full({shape(axes)}, {value}, tl.{kind}{layout})"
+        return f"tl.full({shape(axes)}, {value}, tl.{kind})"
 
     def pointer(self, slot: int, dtype: torch.dtype) -> str:
         stem = "work" if slot == WORK else f"buffer{slot}"
@@ -194,13 +168,8 @@ class Source:
         return flags + self._lines
 
     def text(self) -> str:
-        functions = [(n, self.arguments + self.shared, body) for n, body in self.partitions.items()]
-        functions.append((self.name, self.arguments, self._body()))
-        decorator = "@gluon.jit" if self.gluon else "@triton.jit"
-        return "\n\n".join(
-            "\n".join([decorator, f"def {name}({', '.join(names)}):", *body, ""])
-            for name, names, body in functions
-        )
+        header = f"def {self.name}({', '.join(self.arguments)}):"
+        return "\n".join(["@triton.jit", header, *self._body(), ""])
 
 
 def anywhere(condition: str, axes: Iterable[Axis]) -> str:

@@ -237,7 +237,7 @@ CASES = {
     "functions": functions,
 }
 
-# Tiles of 64 rows or more, which have a loop of their own on Hopper. Too slow to interpret.
+# Tiles of 64 rows or more, which are too slow to interpret.
 TALL = {"operands": BF16, "dtype": BF16, "new": 70}
 GPU_CASES = {
     "long prefill": partial(paged, (70, 3000, 129), **TALL, dim=128),

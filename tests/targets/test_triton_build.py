@@ -34,7 +34,6 @@ def kernels(gpu, name):
             "skeleton": binary.source.name.removeprefix("paged_"),
             "shared": binary.shared,
             "tensor cores": any(word in code for word in ("mma.sync", "wgmma", "v_mfma")),
-            "gluon": binary.source.gluon,
         }
 
 
@@ -52,7 +51,6 @@ def test_every_skeleton_compiles(gpu):
         assert kernel["shared"] <= getattr(hardware, gpu).shared, kernel
         multiplies = kernel["skeleton"] in ("attention", "indexer", "expand")
         assert kernel["tensor cores"] == multiplies, kernel
-        assert gpu == "H100" or not kernel["gluon"], kernel
 
 
 if __name__ == "__main__":
