@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
 
 from compile_paged import compiler, lowering
@@ -16,6 +15,7 @@ from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
 from compile_paged.passes.decline import Decline
 from compile_paged.report.records import NotFusedError
+from compile_paged.torch_compat import RestartAnalysis, register_backend
 
 log = logging.getLogger("compile_paged")
 listeners: list[Callable[[Compilation], None]] = []  # each is told of every graph
@@ -93,4 +93,4 @@ def _warn_once(message: str) -> None:
 def register() -> None:
     """An installed package is found by its entry point; a checkout is not."""
     if "paged" not in torch.compiler.list_backends(exclude_tags=()):
-        torch._dynamo.register_backend(backend, name="paged")
+        register_backend(backend, name="paged")

@@ -23,6 +23,7 @@ from compile_paged.passes.rewrite import emit, prune
 from compile_paged.passes.rewrite.calls import OpCall
 from compile_paged.report import findings
 from compile_paged.report.records import Report
+from compile_paged.torch_compat import tree_leaves
 
 
 @dataclass
@@ -65,7 +66,7 @@ def source_hash() -> str:
 
 
 def device_of(fusion: Fusion) -> torch.device:
-    return torch.utils._pytree.tree_leaves(nodes.value(fusion.replaces[0]))[0].device  # type: ignore[no-any-return]
+    return tree_leaves(nodes.value(fusion.replaces[0]))[0].device  # type: ignore[no-any-return]
 
 
 def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, str]:

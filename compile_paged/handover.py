@@ -12,6 +12,7 @@ from compile_paged import inductor
 from compile_paged.hpu import recipes
 from compile_paged.lowering.hpu import bridge
 from compile_paged.options import Options
+from compile_paged.torch_compat import lookup_backend
 
 
 def _is_for_gaudi(device: torch.device, options: Options) -> bool:
@@ -29,7 +30,7 @@ def _hpu_backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     if bridge.absent():
         return gm.forward
     bridge.module("core")  # registers the backend
-    backend: Any = torch._dynamo.lookup_backend("hpu_backend")
+    backend: Any = lookup_backend("hpu_backend")
     return backend(gm, list(inputs), options={"force_static_compile": True})
 
 

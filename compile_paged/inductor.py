@@ -7,20 +7,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.ir import FallbackKernel
-from torch._inductor.lowering import fallback_handler, register_lowering
-from torch._inductor.virtualized import V
 from torch.fx import GraphModule
-from torch.utils._pytree import tree_leaves
 
 from compile_paged import ops
 from compile_paged.reinplacing import Corrections
+from compile_paged.torch_compat import (
+    FallbackKernel,
+    OpOverload,
+    V,
+    as_retraced,
+    compile_fx,
+    fallback_handler,
+    inductor_config,
+    is_any_autocast_enabled,
+    register_lowering,
+    tree_leaves,
+)
 
 Runner = Callable[..., Any]
 
 
-def _call(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
+def _call(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     """As any custom op, but the generated code calls its implementation."""
     before = len(V.graph.operations)
     result = fallback_handler(op, add_to_fallback_set=False)(*args, **kwargs)
@@ -45,12 +52,12 @@ def _store(targets: list[Any], *args: Any, **kwargs: Any) -> Any:
 
 def without_autocast(run: Runner) -> Runner:
     """A retraced graph holds its casts already, and has no gradients."""
-    if not torch._C._is_any_autocast_enabled() and not torch.is_grad_enabled():
+    if not is_any_autocast_enabled() and not torch.is_grad_enabled():
         return run
 
     @functools.wraps(run, updated=())
     def call(*args: Any) -> Any:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with as_retraced():
             return run(*args)
 
     return call
@@ -58,13 +65,13 @@ def without_autocast(run: Runner) -> Runner:
 
 def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
     hook = "post_grad_custom_post_pass"
-    given = patches.get(hook, getattr(torch._inductor.config, hook))
+    given = patches.get(hook, getattr(inductor_config, hook))
     patches = patches | {hook: Corrections(list(filter(None, tree_leaves(given))))}
     return compile_fx(gm, list(inputs), config_patches=patches)  # type: ignore[return-value]
 
 
 def compile_rewritten(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
     # Reordering would move a read below a write, and pay for it with a copy of the cache.
-    with torch.no_grad(), torch._C._DisableAutocast():
+    with as_retraced():
         compiled = compile_original(gm, inputs, patches | {"reorder_for_locality": False})
     return without_autocast(compiled)

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import profiler
 
-from compile_paged import lowering
+from compile_paged import lowering, torch_compat
 from compile_paged.ir import codec, scalar
 from compile_paged.ir.spec import Array, Program, Step
 
@@ -68,8 +67,8 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _empty(device: torch.device, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:
-    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():  # as Inductor does
-        return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined, no-any-return]
+    if device.type == "cuda" and device.index == torch_compat.cuda_current_device():
+        return torch_compat.empty_strided_cuda(shape, strides, dtype)  # type: ignore[no-any-return]
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
@@ -97,7 +96,7 @@ def _store(targets: list[Tensor], inputs: list[Tensor], sizes: Sequence[int], pr
     _run([*targets, *inputs], sizes, program, targets[0].device)
 
 
-def _define(name: str, schema: str, real: Any, fake: Any) -> torch._ops.OpOverload:
+def _define(name: str, schema: str, real: Any, fake: Any) -> torch_compat.OpOverload:
     _library.define(name + schema, tags=_TAGS)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"paged::{name}", fake, lib=_library)
@@ -105,8 +104,7 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> torch._ops.OpOverlo
 
     def direct(*args: Any) -> Any:
         """For compiled code. The dispatcher is a third of a call's time, so only tools get it."""
-        watched = profiler._is_profiler_enabled or torch._C._len_torch_dispatch_stack()
-        return op(*args) if watched else real(*args)
+        return op(*args) if torch_compat.is_watched() else real(*args)
 
     op.direct = direct
     return op  # type: ignore[no-any-return]

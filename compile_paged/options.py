@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-import torch._inductor
-
 from compile_paged import lowering
+from compile_paged.torch_compat import list_mode_options, list_options
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ def parse(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"options must be a dict, not {options!r}")
     own: dict[str, Any] = {"dump_dir": os.environ.get("PAGED_DUMP_DIR") or None}
-    inductor = dict(torch._inductor.list_mode_options(mode)) if mode else {}
-    theirs = torch._inductor.list_options() if options else []
+    inductor = dict(list_mode_options(mode)) if mode else {}
+    theirs = list_options() if options else []
     for given, value in (options or {}).items():
         key = str(given).replace("-", "_")
         if key not in _OWN and key not in theirs:

@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
-from torch._inductor.fx_utils import get_node_storage
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
 from compile_paged.passes import nodes
+from compile_paged.torch_compat import CustomGraphPass, V, get_hash_for_files, get_node_storage
 
 aten = torch.ops.aten
 _UPDATES = {"index_put", "_unsafe_index_put"}

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.memory import Memory
+from compile_paged.torch_compat import schema_of
 
 aten = torch.ops.aten
 
@@ -71,8 +72,8 @@ def _sibling(packet: str, arguments: list[str]) -> Any:
     """The overload of `packet` that has these arguments."""
     found = getattr(aten, packet, None)
     overloads = (getattr(found, name) for name in found.overloads()) if found else ()
-    plain = (op for op in overloads if not any(a.is_out for a in op._schema.arguments))
-    return next((op for op in plain if _signature(op._schema) == arguments), None)
+    plain = (op for op in overloads if not any(a.is_out for a in schema_of(op).arguments))
+    return next((op for op in plain if _signature(schema_of(op)) == arguments), None)
 
 
 def _signature(schema: torch.FunctionSchema) -> list[str]:

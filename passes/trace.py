@@ -7,17 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import TracingContext
 from torch.fx import Graph, GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 
-from compile_paged import ops
+from compile_paged import ops, torch_compat
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.memory import Memory
 from compile_paged.passes.normalise import normalise
+from compile_paged.torch_compat import (
+    FakeTensor,
+    TracingContext,
+    enable_python_dispatcher,
+    schema_of,
+)
 
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 _RESTRIDES = ("resize", "resize_as", "set", "as_strided")
@@ -33,7 +37,7 @@ class _Marking(PropagateUnbackedSymInts):
             _SDPA.overloadpacket,
         ):
             return super().call_function(target, args, kwargs)
-        given = dict(zip((a.name for a in _SDPA._schema.arguments), args, strict=False)) | kwargs
+        given = dict(zip((a.name for a in schema_of(_SDPA).arguments), args, strict=False)) | kwargs
         device = given["query"].device.type
         if given.get("dropout_p"):
             return target(*args, **kwargs)
@@ -60,7 +64,7 @@ def needs_gradients(gm: GraphModule, memory: Memory) -> bool:
 
 def _is_plain(x: torch.Tensor) -> bool:
     ordinary = type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return x.layout == torch.strided and (ordinary or isinstance(x, torch._subclasses.FakeTensor))
+    return x.layout == torch.strided and (ordinary or isinstance(x, FakeTensor))
 
 
 def trace(gm: GraphModule, inputs: Sequence[Any]) -> GraphModule:
@@ -104,13 +108,8 @@ def module(gm: GraphModule, traced: GraphModule, graph: Graph, salt: str) -> Gra
     for node in graph.find_nodes(op="call_function", target=ops.SDPA):
         node.target = _SDPA
     result = GraphModule(traced, graph)
-    for old, new in zip(*(g.find_nodes(op="placeholder") for g in (gm.graph, graph)), strict=True):
-        new._dynamo_source = getattr(old, "_dynamo_source", None)
-        new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
-    result.meta.update(gm.meta)
-    result._param_name_to_source = getattr(gm, "_param_name_to_source", {})  # type: ignore[assignment]
-    # AOTAutograd refuses constants that are buffers, and its cache key misses their values.
-    for name in list(result._buffers):
-        object.__setattr__(result, name, result._buffers.pop(name))
+    torch_compat.inherit_inputs(gm, result)
+    torch_compat.unregister_buffers(result)
+    # AOTAutograd's cache key misses the values of constants.
     result.paged_key = hashlib.sha256(f"{salt}{gm.code}".encode()).hexdigest()  # type: ignore[assignment]
     return result

@@ -1,0 +1,137 @@
+"""Every private name of torch that we use, and every difference between its versions.
+
+It imports nothing of ours. Names that are slow to import, or that only some builds of torch have,
+are listed in `_ON_DEMAND` and found when first asked for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dynamo import convert_frame as convert_frame
+from torch._dynamo import eval_frame as eval_frame
+from torch._dynamo import lookup_backend as lookup_backend
+from torch._dynamo import pgo as pgo
+from torch._dynamo import register_backend as register_backend
+from torch._dynamo.eval_frame import OptimizedModule as OptimizedModule
+from torch._dynamo.eval_frame import innermost_fn as innermost_fn
+from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
+from torch._dynamo.source import ConstantSource as ConstantSource
+from torch._dynamo.symbolic_convert import InstructionTranslator as InstructionTranslator
+from torch._dynamo.symbolic_convert import graph_break_log as graph_break_log
+from torch._guards import TracingContext as TracingContext
+from torch._guards import detect_fake_mode as detect_fake_mode
+from torch._guards import tracing as tracing
+from torch._inductor import config as inductor_config  # noqa: F401
+from torch._inductor import list_mode_options as list_mode_options
+from torch._inductor import list_options as list_options
+from torch._logging import trace_structured as trace_structured
+from torch._logging._internal import trace_log as trace_log
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket as OpOverloadPacket
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as ELEMENTWISE_TYPE_PROMOTION_KIND
+from torch._prims_common import elementwise_dtypes as elementwise_dtypes
+from torch._subclasses import FakeTensor as FakeTensor
+from torch._subclasses import FakeTensorMode as FakeTensorMode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
+from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
+from torch.fx import GraphModule
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.functions import FloorDiv as FloorDiv
+from torch.utils._sympy.interp import sympy_interp as sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis as PythonReferenceAnalysis
+
+tree_leaves = pytree.tree_leaves
+tree_map_only = pytree.tree_map_only
+DispatchKey = torch._C.DispatchKey
+check = torch._check
+disable_autocast = torch._C._DisableAutocast
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+cached_code = eval_frame._debug_get_cache_entry_list
+EXTENSION_FILE = torch._C.__file__  # the library that links torch's own OpenMP
+
+_ON_DEMAND = {
+    "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    "FallbackKernel": "torch._inductor.ir:FallbackKernel",
+    "InvalidCxxCompiler": "torch._inductor.exc:InvalidCxxCompiler",
+    "V": "torch._inductor.virtualized:V",
+    "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "cuda_current_device": "torch._C:_cuda_getDevice",
+    "cuda_current_stream": "torch._C:_cuda_getCurrentRawStream",
+    "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",
+    "fallback_handler": "torch._inductor.lowering:fallback_handler",
+    "get_cpp_compiler": "torch._inductor.cpp_builder:get_cpp_compiler",
+    "get_decompositions": "torch._decomp:get_decompositions",
+    "get_hash_for_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
+    "get_node_storage": "torch._inductor.fx_utils:get_node_storage",
+    "register_lowering": "torch._inductor.lowering:register_lowering",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = pkgutil.resolve_name(_ON_DEMAND[name])
+    return globals()[name]
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Compute for real, in the middle of a trace."""
+    with unset_fake_temporarily(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def as_retraced() -> Iterator[None]:
+    """The modes of a retraced graph, which holds its casts already and has no gradients."""
+    with torch.no_grad(), disable_autocast():
+        yield
+
+
+def is_watched() -> bool:
+    """Whether a profiler or a dispatch mode wants to see each op."""
+    profiled = torch.autograd.profiler._is_profiler_enabled
+    return bool(profiled or torch._C._len_torch_dispatch_stack())
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_id(x: torch.Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def view_base(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
+def uncompiled(fn: Any) -> Any:
+    """What `torch.compile` was given."""
+    return fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+
+
+def unregister_buffers(gm: GraphModule) -> None:
+    """Make them plain attributes: AOTAutograd refuses constants that are buffers."""
+    for name in list(gm._buffers):
+        object.__setattr__(gm, name, gm._buffers.pop(name))
+
+
+def inherit_inputs(old: GraphModule, new: GraphModule) -> None:
+    """Pass on what Dynamo noted about `old` and its inputs, such as which addresses are static."""
+    pairs = zip(*(gm.graph.find_nodes(op="placeholder") for gm in (old, new)), strict=True)
+    for theirs, ours in pairs:
+        ours._dynamo_source = getattr(theirs, "_dynamo_source", None)
+        ours.meta["tensor_dict"] = theirs.meta.get("tensor_dict", {})
+    new.meta.update(old.meta)
+    new._param_name_to_source = getattr(old, "_param_name_to_source", {})  # type: ignore[assignment]
