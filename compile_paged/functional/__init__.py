@@ -2,6 +2,9 @@
 
 Everything here runs eagerly on any device. It uses no part of the compiler: `backend="paged"`
 recognises it as it would anyone's code.
+
+`unflatten` and `split` are called as functions of `torch`. The methods are written in Python, and
+Dynamo breaks the graph at them when a default device is set.
 """
 
 from compile_paged.functional._attention import merge_attention, paged_attention

@@ -76,7 +76,9 @@ def paged_attention(
     k, v = (x.flatten(1, 2) for x in read_kv_cache(cache, table, q.dtype))
     grouped = (k.shape[2], q.shape[2] // k.shape[2])
 
-    scores = widen(torch.einsum("bqhgd,bnhd->bqhgn", q.unflatten(2, grouped), k)).flatten(2, 3)
+    scores = widen(torch.einsum("bqhgd,bnhd->bqhgn", torch.unflatten(q, 2, grouped), k)).flatten(
+        2, 3
+    )
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     if soft_cap is not None:
         scores = soft_cap * torch.tanh(scores / soft_cap)
@@ -91,7 +93,7 @@ def paged_attention(
             live = live & (key < position + window)
 
     probs, lse = normalise(scores, live, sinks)
-    out = torch.einsum("bqhgn,bnhd->bqhgd", probs.to(q.dtype).unflatten(2, grouped), v)
+    out = torch.einsum("bqhgn,bnhd->bqhgd", torch.unflatten(probs.to(q.dtype), 2, grouped), v)
     return shaped_like(query, out, lse, return_lse)
 
 

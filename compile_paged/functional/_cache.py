@@ -114,7 +114,7 @@ def split_kv_cache(kv_cache: Tensor | Sequence[Any], block_size: int | None = No
             return x
         if x.shape[0] % block_size:
             raise ValueError(f"block_size {block_size} does not divide kv_cache's {len(x)} rows")
-        return x.unflatten(0, (-1, block_size))
+        return torch.unflatten(x, 0, (-1, block_size))
 
     def per_token(scale: Tensor | None) -> Tensor | None:
         if scale is None:

@@ -140,8 +140,8 @@ def expand_context(
     expect("row_indices", row_indices, ("rows",), INDICES, gathered)
 
     latent, rope = unpack_rows(gathered[row_indices], latent_size, cache_scale, weight.dtype)
-    projected = F.linear(latent, weight).unflatten(1, (num_heads, per_head))
-    nope, value = projected.split([per_head - value_size, value_size], dim=-1)
+    projected = torch.unflatten(F.linear(latent, weight), 1, (num_heads, per_head))
+    nope, value = torch.split(projected, [per_head - value_size, value_size], dim=-1)
     return torch.cat([nope, rope[:, None].expand(-1, num_heads, -1)], dim=-1), value.contiguous()
 
 

@@ -113,7 +113,7 @@ def flat_paged_attention(
     q = _block_queries(query, blocks)
     k, v = read_kv_cache(cache, blocks.block_list, q.dtype)
     grouped = (k.shape[2], q.shape[1] // k.shape[2])
-    scores = widen(torch.einsum("ehgd,enhd->ehgn", q.unflatten(1, grouped), k)).flatten(1, 2)
+    scores = widen(torch.einsum("ehgd,enhd->ehgn", torch.unflatten(q, 1, grouped), k)).flatten(1, 2)
     scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
     if alibi_slopes is not None:
         if blocks.alibi_blocks is None:
@@ -121,7 +121,7 @@ def flat_paged_attention(
         expect("blocks.alibi_blocks", blocks.alibi_blocks, k.shape[:2], FLOATS, query)
         scores = scores + alibi_slopes.to(scores.dtype)[:, None] * blocks.alibi_blocks[:, None]
     weights, peak = _block_weights(scores, blocks)
-    mixed = torch.einsum("ehgn,enhd->ehgd", weights.to(q.dtype).unflatten(1, grouped), v)
+    mixed = torch.einsum("ehgn,enhd->ehgd", torch.unflatten(weights.to(q.dtype), 1, grouped), v)
     out, lse = _merge(mixed.flatten(1, 2), weights, peak, blocks, q.dtype)
     return shaped_like(query, out, lse, return_lse)
 

@@ -25,7 +25,9 @@ def _regions(blocks: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
     """Views of the bytes of values and of scales, each [..., block_size, bytes]."""
     block_size, flat = blocks.shape[-2], blocks.flatten(-2)
     values, scales = flat[..., : block_size * head_size], flat[..., block_size * head_size :]
-    return values.unflatten(-1, (block_size, -1)), scales.unflatten(-1, (block_size, -1))
+    return torch.unflatten(values, -1, (block_size, -1)), torch.unflatten(
+        scales, -1, (block_size, -1)
+    )
 
 
 def _check_write(cache: Tensor, key: Tensor, fp8_dtype: torch.dtype) -> None:
@@ -59,7 +61,7 @@ def write_indexer_cache(
     """
     _check_write(cache, key, fp8_dtype)
     to, head_size = destinations(slots, key.shape[0], cache), key.shape[1]
-    key = key[to.source].float().unflatten(1, (scale_groups("head_size", head_size), -1))
+    key = torch.unflatten(key[to.source].float(), 1, (scale_groups("head_size", head_size), -1))
     scale = key.abs().amax(-1).clamp(min=SMALLEST_PEAK) / largest(fp8_dtype)
     if ue8m0:
         scale = scale.log2().ceil().exp2()
@@ -73,7 +75,7 @@ def _logits(q: Tensor, weights: Tensor, blocks: Tensor, fp8_dtype: torch.dtype) 
     k = values.view(fp8_dtype).float().flatten(1, 2)
     scales = scales.view(torch.float32).flatten(1, 2)
     if scales.shape[-1] > 1:
-        k = (k.unflatten(-1, (scales.shape[-1], -1)) * scales.unsqueeze(-1)).flatten(-2)
+        k = (torch.unflatten(k, -1, (scales.shape[-1], -1)) * scales.unsqueeze(-1)).flatten(-2)
     per_head = torch.einsum("bqhd,bnd->bqhn", q.float(), k).relu()
     logits = (per_head * weights.float().unsqueeze(-1)).sum(2)
     # A key's only scale is positive, so it can wait until after relu, and the product stays FP8.
@@ -126,8 +128,10 @@ def sparse_indexer(
 
     write_indexer_cache(cache, key, slots, ue8m0=ue8m0, fp8_dtype=fp8_dtype)
     k = min(out.shape[1], table.shape[1] * cache.shape[1])
-    whole = q, weights.unflatten(0, (rows, new)), table, positions.unsqueeze(-1)
-    chunks = zip(*(x.split(chunk_size) for x in whole), strict=True) if chunk_size else [whole]
+    whole = q, torch.unflatten(weights, 0, (rows, new)), table, positions.unsqueeze(-1)
+    chunks = (
+        zip(*(torch.split(x, chunk_size) for x in whole), strict=True) if chunk_size else [whole]
+    )
     best = [_select(_logits(q, w, cache[t], fp8_dtype), p, k) for q, w, t, p in chunks]
     out[:tokens, :k] = torch.cat(best).flatten(0, 1)
     out[:tokens, k:] = -1

@@ -69,7 +69,9 @@ def unpack_rows(
         return rows[..., :latent_size], rows[..., latent_size:]
     groups = scale_groups("latent_size", latent_size)
     rope_start = latent_size + 4 * groups
-    values = rows[..., :latent_size].view(torch.float8_e4m3fn).float().unflatten(-1, (groups, -1))
+    values = torch.unflatten(
+        rows[..., :latent_size].view(torch.float8_e4m3fn).float(), -1, (groups, -1)
+    )
     scales = rows[..., latent_size:rope_start].view(torch.float32)
     latent = (values * scales.unsqueeze(-1)).flatten(-2)
     return latent.to(dtype), rows[..., rope_start:].view(torch.bfloat16).to(dtype)
@@ -112,9 +114,9 @@ def write_mla_cache(
     latent, rope = latent[to.source], rope[to.source]
     if cache.dtype == torch.uint8:
         groups = scale_groups("latent_size", latent.shape[1])
-        values, scales = quantise(latent.unflatten(1, (groups, -1)), torch.float8_e4m3fn)
+        values, scales = quantise(torch.unflatten(latent, 1, (groups, -1)), torch.float8_e4m3fn)
         parts = [as_bytes(x) for x in (values.flatten(1), scales, rope.bfloat16())]
-        to.store(cache.split([part.shape[1] for part in parts], dim=-1), parts)
+        to.store(torch.split(cache, [part.shape[1] for part in parts], dim=-1), parts)
         return
     rows = torch.cat([latent, rope], dim=1)
     if cache_scale is not None:
@@ -132,7 +134,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """`q` is [batch, new, heads, size], `rows` [batch, keys, row] and `live` [batch, new, keys]."""
     latent, rope = unpack_rows(rows, latent_size, cache_scale, q.dtype)
-    scores = latent_scores(q.flatten(1, 2), latent, rope, scale).unflatten(1, q.shape[1:3])
+    scores = torch.unflatten(latent_scores(q.flatten(1, 2), latent, rope, scale), 1, q.shape[1:3])
     probs, lse = normalise(scores, live.unsqueeze(2))
     return probs.to(q.dtype).flatten(1, 2) @ latent, lse
 

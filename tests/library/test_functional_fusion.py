@@ -206,7 +206,8 @@ def test_fuses_and_equals_eager(name):
     build, kinds = CASES[name]
     function, args, kwargs = build(0)
     compiled, report = harness.fused(function, target="reference", fullgraph=True)
-    assert_equals_eager(compiled, function, args, kwargs)
+    with torch.device("cpu"):  # under a default device, Dynamo can trace fewer spellings
+        assert_equals_eager(compiled, function, args, kwargs)
     assert {match.kind for match in report.matches} == kinds and not report.misses
 
 
