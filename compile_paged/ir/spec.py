@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -106,7 +106,7 @@ class Attention(Tiled):
 
 @dataclass(frozen=True, kw_only=True)
 class Indexer(Tiled):
-    """HEAD_SUM is the sum over `head` of `term`, a function of the `dot_slot`s.
+    """HEAD_SUM pools `term`, a function of the `dot_slot`s, over `head`. In a maximum NaN wins.
 
     A live key scores `logit`, a function of HEAD_SUM, and any other scores `fill`. With a `rank`,
     `outputs` have it as their column and list the `rank.extent` best keys in any order, by LOGIT
@@ -118,6 +118,7 @@ class Indexer(Tiled):
     logit: Expr
     fill: Expr  # a constant
     rank: Expr | None
+    pool: Literal["sum", "max"] = "sum"
 
 
 @dataclass(frozen=True)
