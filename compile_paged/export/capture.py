@@ -9,20 +9,24 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext, tracing
-from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
-from torch.utils import _pytree as pytree
 
 from compile_paged import compiler
 from compile_paged.debug import publish
-from compile_paged.hpu.buckets import formula
+from compile_paged.export.sizes import formula
 from compile_paged.options import Options, parse
 from compile_paged.passes import trace
 from compile_paged.report.records import NotFusedError
+from compile_paged.torch_compat import (
+    ConstantSource,
+    FakeTensorMode,
+    TracingContext,
+    check,
+    pytree,
+    tracing,
+)
 
 Place = tuple[int, int]  # the number of a tensor argument, and one of its dimensions
 
@@ -118,7 +122,7 @@ def capture(
     for i, names in dynamic.items():
         for d, name in names.items():
             j, e = first.setdefault(name, (i, d))
-            torch._check(fakes[i].shape[d] == fakes[j].shape[e])
+            check(fakes[i].shape[d] == fakes[j].shape[e])
     sizes = {(i, d): fakes[i].shape[d] for i, d in first.values()}
     places = {formula(n): place for place, n in sizes.items()}
     given, same = len(env.guards), dict(env.replacements)

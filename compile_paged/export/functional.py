@@ -7,9 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -19,6 +16,13 @@ from compile_paged.lowering.aten import memory, steps
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.passes import nodes
 from compile_paged.passes.memory import Memory
+from compile_paged.torch_compat import (
+    FunctionalTensorMode,
+    as_retraced,
+    detect_fake_mode,
+    dispatch_functionalize,
+    enable_python_dispatcher,
+)
 
 _library = torch.library.Library("paged", "FRAGMENT")
 
@@ -102,7 +106,7 @@ def functional(
     examples = [nodes.value(inputs[i]) for i in kept]
     mode = detect_fake_mode([nodes.value(x) for x in inputs])
     assert mode is not None
-    with torch.no_grad(), mode, enable_python_dispatcher(), torch._C._DisableAutocast():
+    with as_retraced(), mode, enable_python_dispatcher():
         pure = dispatch_functionalize(run, FunctionalTensorMode())
         result: GraphModule = make_fx(pure, decomposition_table=dict(decompositions))(*examples)
         if expand:

@@ -2,69 +2,22 @@
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import sympy
-import torch
 from torch import Tensor
-from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
+
+from compile_paged.export import importer
+from compile_paged.export.importer import absent, dump  # noqa: F401
+from compile_paged.torch_compat import pytree
 
 if TYPE_CHECKING:
     from compile_paged.export.capture import Captured
 
 Dynamic = Mapping[int, Mapping[int, str]]
 OUTPUT_TYPES = ("torch", "torch-expanded", "linalg-on-tensors")
-
-
-def absent() -> str | None:
-    if importlib.util.find_spec("torch_mlir"):
-        return None
-    return "torch-mlir is not installed; `pip install torch-mlir`, or the `mlir` extra, adds it"
-
-
-def _searchsorted(
-    bounds: Tensor,
-    x: Tensor,
-    *,
-    out_int32: bool = False,
-    right: bool = False,
-    side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:
-    """Packed batches find each token's request with it, and torch-mlir has no lowering."""
-    bounds, x = bounds if bounds.ndim == 1 else bounds[..., None, :], x[..., None]
-    passed = bounds <= x if right or side == "right" else bounds < x
-    return passed.long().sum(-1).to(torch.int32 if out_int32 else torch.int64)
-
-
-def _module(
-    gm: GraphModule, kept: Sequence[int], fill: Callable[..., list[Any]], output_type: str
-) -> Any:
-    from torch_mlir import fx
-    from torch_mlir.extras.fx_decomp_util import get_decomposition_table
-
-    from compile_paged.export.functional import functional
-
-    table = get_decomposition_table() | {torch.ops.aten.searchsorted.Tensor: _searchsorted}
-    pure = functional(gm, kept, fill, expand=output_type != "torch", decompositions=table)
-    lowered = output_type if output_type == "linalg-on-tensors" else "raw"
-    return fx.stateless_fx_import(pure, output_type=lowered)
-
-
-def dump(gm: GraphModule) -> str:
-    """A rewritten graph in the Torch dialect, or a comment on why torch-mlir cannot import it."""
-    inputs = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
-    mode = torch._guards.detect_fake_mode(inputs)
-    assert mode is not None and mode.shape_env is not None
-    try:
-        with mode.shape_env.suppress_guards(), mode.shape_env.ignore_fresh_unbacked_symbols():
-            return str(_module(gm, range(len(inputs)), list, "torch"))
-    except Exception as error:  # a dump must not change whether the function compiles
-        return f"// torch-mlir cannot import this graph: {error!r}\n"
 
 
 def _check_dynamic(dynamic: Dynamic, tensors: Sequence[Tensor]) -> None:
@@ -90,7 +43,7 @@ def _check_dynamic(dynamic: Dynamic, tensors: Sequence[Tensor]) -> None:
 
 def _check_guards(captured: Captured, dynamic: Dynamic) -> None:
     """A module has no guards, so one that fixes a size is an error and any other a warning."""
-    from compile_paged.hpu.buckets import formula
+    from compile_paged.export.sizes import formula
 
     inputs = captured.graph.graph.find_nodes(op="placeholder")
     names = {s: sympy.Symbol(str(dynamic[i][d])) for s, (i, d) in captured.places.items()}
@@ -127,7 +80,7 @@ def export_mlir(
     tensors = [x.new_empty(x.shape) for x in leaves if isinstance(x, Tensor)]  # values: no strides
     dynamic = {} if dynamic is None else dynamic
     _check_dynamic(dynamic, tensors)
-    if reason := absent():
+    if reason := importer.absent():
         raise ImportError(f"export_mlir cannot run here: {reason}")
     captured = capture.capture(
         capture.of_tensors(fn, leaves, structure), tensors, dynamic, settings
@@ -143,7 +96,7 @@ def export_mlir(
             inputs[i] = x
         return inputs
 
-    module = _module(captured.graph, kept, fill, output_type)
+    module = importer.module(captured.graph, kept, fill, output_type)
     _check_guards(captured, dynamic)
     _note_updates(module, [kept.index(i) for i in captured.written])
     return module

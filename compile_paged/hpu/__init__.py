@@ -1,1 +1,1 @@
-"""Gaudi above the kernels: buckets of shapes, static recipes and HPU Graphs."""
+"""Gaudi above the kernels: buckets of shapes, static recipes, `hpu_backend` and HPU Graphs."""

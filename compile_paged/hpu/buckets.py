@@ -13,9 +13,9 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from compile_paged.export.expansion import Call, is_fused
+from compile_paged.export.sizes import formula, symbols
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, ZERO, Expr, buffer, const, find, load
 from compile_paged.lowering import hpu
@@ -31,22 +31,6 @@ MIN_BUCKET = 4
 
 def bucket(n: int) -> int:
     return max(MIN_BUCKET, 1 << (n - 1).bit_length())
-
-
-def formula(x: Any) -> sympy.Expr:
-    """An int, a SymInt, or a node that holds one."""
-    x = nodes.value(x) if isinstance(x, Node) else x
-    return x.node.expr if isinstance(x, torch.SymInt) else sympy.Integer(x)
-
-
-def dimensions(x: Any) -> tuple[Any, ...]:
-    """The integers in a graph's input."""
-    return (*x.shape, *x.stride(), x.storage_offset()) if isinstance(x, torch.Tensor) else (x,)
-
-
-def symbols(node: Node) -> set[sympy.Symbol]:
-    value = nodes.value(node)
-    return set(free_symbols(value)) if isinstance(value, (torch.Tensor, torch.SymInt)) else set()
 
 
 def _arguments_in(call: Call, expressions: Sequence[Expr]) -> set[sympy.Symbol]:

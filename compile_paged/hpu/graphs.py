@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from compile_paged.torch_compat import pytree, view_base
 
 if TYPE_CHECKING:
     from compile_paged.export.capture import Captured
@@ -22,7 +23,7 @@ def _is_table(x: Tensor) -> bool:
 
 def _signature(leaves: Sequence[Any]) -> Hashable:
     """All that a trace takes as fixed."""
-    bases = [id(x if x._base is None else x._base) if torch.is_tensor(x) else 0 for x in leaves]
+    bases = [id(view_base(x)) if torch.is_tensor(x) else 0 for x in leaves]
 
     def describe(x: Any, base: int) -> Hashable:
         if isinstance(x, Tensor):

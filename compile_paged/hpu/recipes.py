@@ -13,12 +13,14 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_paged.export import expansion
+from compile_paged.export.sizes import dimensions, formula, symbols
 from compile_paged.hpu import buckets
-from compile_paged.hpu.buckets import Values, formula
+from compile_paged.hpu.buckets import Values
 from compile_paged.lowering import hpu
 from compile_paged.lowering.aten import memory
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.passes import nodes
+from compile_paged.torch_compat import as_retraced, unregister_buffers
 
 Compile = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -36,9 +38,9 @@ def is_static(gm: GraphModule) -> bool:
     reads_back = gm.graph.find_nodes(op="call_function", target=_ITEM)
     if not all(_is_python_float(n.all_input_nodes[0]) for n in reads_back):
         return False
-    inputs = (nodes.value(n) for n in gm.graph.find_nodes(op="placeholder") if buckets.symbols(n))
-    given = {formula(n) for x in inputs for n in buckets.dimensions(x)}
-    return all(buckets.symbols(node) <= given for node in gm.graph.nodes)
+    inputs = (nodes.value(n) for n in gm.graph.find_nodes(op="placeholder") if symbols(n))
+    given = {formula(n) for x in inputs for n in dimensions(x)}
+    return all(symbols(node) <= given for node in gm.graph.nodes)
 
 
 def _subscript(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
@@ -96,24 +98,19 @@ class Recipes:
         self._inputs = list(gm.graph.find_nodes(op="placeholder"))
         self._floats = [i for i, node in enumerate(self._inputs) if _is_python_float(node)]
         self._layouts = {
-            i: [formula(n) for n in buckets.dimensions(nodes.value(node))]
+            i: [formula(n) for n in dimensions(nodes.value(node))]
             for i, node in enumerate(self._inputs)
-            if buckets.symbols(node)
+            if symbols(node)
         }
         self._widths = buckets.table_widths(gm.graph)
-        self._padded = [
-            i for i in self._layouts if buckets.symbols(self._inputs[i]) & {*self._widths}
-        ]
+        self._padded = [i for i in self._layouts if symbols(self._inputs[i]) & {*self._widths}]
         self._counts = buckets.counts(gm.graph)
         self._distinct_counts = list(dict.fromkeys(self._counts.values()))
         self._lock = threading.Lock()
         self.compiled: dict[Any, Callable[..., Any]] = {}
 
     def _bind(self, args: Sequence[Any]) -> dict[sympy.Symbol, int]:
-        pairs = (
-            zip(names, buckets.dimensions(args[i]), strict=True)
-            for i, names in self._layouts.items()
-        )
+        pairs = (zip(names, dimensions(args[i]), strict=True) for i, names in self._layouts.items())
         return {name: n for layout in pairs for name, n in layout if name.is_Symbol}
 
     def _pad(self, x: Any, number: int, rounded: Values) -> Any:
@@ -125,7 +122,7 @@ class Recipes:
         return torch.cat([contents, contents.new_zeros(length - len(contents))])
 
     def __call__(self, *args: Any) -> Any:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with as_retraced():
             values = self._bind(args)
             lengths = {count: count(args, values) for count in self._distinct_counts}
             rounded = values | {s: buckets.bucket(values[s]) for s in self._widths}
@@ -164,6 +161,5 @@ class Recipes:
         static: GraphModule = trace(*tensors)
         static.graph.eliminate_dead_code()
         static.recompile()
-        for name in list(static._buffers):  # AOTAutograd refuses constants that are buffers
-            object.__setattr__(static, name, static._buffers.pop(name))
+        unregister_buffers(static)
         return static

@@ -19,6 +19,7 @@ from compile_paged.lowering.aten import attention
 from compile_paged.lowering.aten.attention import Slots
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.lowering.hpu import bridge
+from compile_paged.torch_compat import OpOverloadPacket
 
 UNPAGED_BLOCK = 128  # Gaudi's usual block size
 MAX_QUERY_TOKENS = 16  # beyond this it is prefill, where partial results outweigh the gather
@@ -119,7 +120,7 @@ def _merge(parts: Slots, groups: Tensor, requests: int) -> Slots:
 
 
 def _merge_normalised(
-    parts: Slots, groups: Tensor, requests: int, adjust: torch._ops.OpOverloadPacket
+    parts: Slots, groups: Tensor, requests: int, adjust: OpOverloadPacket
 ) -> Slots:
     """The fused op gives each block's share of its request's softmax. It expects no empty block."""
     total = parts[spec.sum_slot(0)]

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from compile_paged.torch_compat import DispatchKey
+
 
 def absent() -> str | None:
     if importlib.util.find_spec("habana_frameworks"):
@@ -41,7 +43,7 @@ def fused_op(name: str, device: torch.device) -> Any:
     op = getattr(torch.ops.hpu, name, None)
     if op is None or device.type == "hpu":
         return op
-    return op if op.default.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU) else None
+    return op if op.default.has_kernel_for_dispatch_key(DispatchKey.CPU) else None
 
 
 def is_gaudi3() -> bool:

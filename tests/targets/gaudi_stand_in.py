@@ -68,15 +68,14 @@ def bridge(lazy=False, name="GAUDI3"):
         module = sys.modules[path] = types.ModuleType(path := f"habana_frameworks{suffix}")
         vars(module).update(names, __spec__=importlib.machinery.ModuleSpec(path, None))
     try:
-        with mock.patch.object(torch._dynamo, "lookup_backend", _finding(hpu_backend)):
+        with (
+            mock.patch.dict(registry._COMPILER_FNS, hpu_backend=hpu_backend),
+            mock.patch.dict(registry._BACKENDS, hpu_backend=None),
+        ):
             yield seen
     finally:
         for suffix in contents:
             del sys.modules[f"habana_frameworks{suffix}"]
-
-
-def _finding(hpu_backend):
-    return lambda name: hpu_backend if name == "hpu_backend" else registry.lookup_backend(name)
 
 
 def _sdpa(q, k, v, mask, p, scale, is_causal, requires_backward, softmax_mode, lengths, padding):

@@ -1,0 +1,39 @@
+"""Graphs from `torch.compile`, handed to Intel's `hpu_backend`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from compile_paged.hpu import recipes
+from compile_paged.lowering.hpu import bridge
+from compile_paged.torch_compat import lookup_backend
+
+
+def is_wanted(device: torch.device, target: str) -> bool:
+    return device.type == "hpu" or target == "hpu"
+
+
+def check() -> None:
+    """Raise if the bridge is in the mode that excludes `torch.compile`."""
+    if not bridge.absent():
+        bridge.require_mode(lazy=False)
+
+
+def runner(gm: GraphModule, inputs: Sequence[Any], rewritten: bool) -> Callable[..., Any] | None:
+    """None if the graph has no static form, and must run op by op."""
+    if not rewritten:
+        return _compile(gm, inputs)
+    return recipes.Recipes(gm, _compile) if recipes.is_static(gm) else None
+
+
+def _compile(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Without the bridge the tensors are on the CPU, and the graph runs op by op."""
+    if bridge.absent():
+        return gm.forward
+    bridge.module("core")  # registers the backend
+    backend: Any = lookup_backend("hpu_backend")
+    return backend(gm, list(inputs), options={"force_static_compile": True})
