@@ -147,6 +147,7 @@ class _Logits:
 
 def plan(step: spec.Indexer) -> Plan:
     require(len(step.dots) == 1 and step.operands.itemsize == 1, "its logits take FP8 operands")
+    require(step.pool == "sum", "its logits are a sum over heads")
     require(step.live is TRUE and step.valid is TRUE, "the mask is not a range of keys")
     dot, is_paged = step.dots[0], bool(forms.page_size(step))
     require(dot.k.op == "load" and dot.k.args[0].op == "buffer", "the keys need converting first")
