@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_paged.passes import nodes
+from compile_paged.torch_compat import HigherOrderOperator, storage_id
 
 
 class Ref(NamedTuple):
@@ -30,8 +31,8 @@ def parent(node: Node) -> Node | None:
         return None
     if nodes.name(node) != "_unsafe_view" and not found.returns[0].alias_info:
         return None
-    own = nodes.value(node).untyped_storage()._cdata
-    shared = (x for x in nodes.operands(node) if nodes.value(x).untyped_storage()._cdata == own)
+    own = storage_id(nodes.value(node))
+    shared = (x for x in nodes.operands(node) if storage_id(nodes.value(x)) == own)
     return next(shared, None)
 
 
@@ -65,12 +66,27 @@ class Memory:
             if nodes.is_tensor(node):
                 above = parent(node)
                 self.base[node] = node if above is None else self.base[above]
-                key = nodes.value(node).untyped_storage()._cdata
+                key = storage_id(nodes.value(node))
                 self.storage[node] = owners.setdefault(key, node)
                 self.aliases[self.storage[node]].append(node)
             if changes_data(node):
                 for storage in {self.storage[x] for x in nodes.written(node)}:
                     self._writes[storage].append(node)
+        returned = {self.storage[x] for x in nodes.operands(graph.output_node())}
+        self._allocated = set(filter(self._starts_a_cache, returned))
+        self._grown: set[Node] = set()
+        for node in sorted(returned, key=self.when):
+            if nodes.name(node) == "cat" and any(map(self.may_be_cache, nodes.operands(node))):
+                self._grown.add(node)
+
+    def _starts_a_cache(self, base: Node) -> bool:
+        """Whether it is made from no data, filled in part, and then read, as at a prompt's step."""
+        if base.op != "call_function" or nodes.value(base).ndim < 3 or not self.writes(base):
+            return False
+        if nodes.reads_data(base) and nodes.operands(base):
+            return False
+        readers = (u for alias in self.aliases[base] for u in nodes.readers(alias))
+        return any(u.op != "output" and parent(u) is None for u in readers)
 
     def when(self, node: Node) -> int:
         return self.position[node]
@@ -92,7 +108,9 @@ class Memory:
         return writes[count] if count < len(writes) else None
 
     def is_input(self, node: Node) -> bool:
-        return self.storage[node].op in ("placeholder", "get_attr")
+        """Whether its memory is there before the graph uses it, and stays afterwards."""
+        storage = self.storage[node]
+        return storage.op in ("placeholder", "get_attr") or storage in self._allocated
 
     def rank(self, base: Node) -> int:
         """Its number of axes. A flat allocation counts as what it is viewed as."""
@@ -110,20 +128,23 @@ class Memory:
         return name in nodes.INDEXED
 
     def may_be_cache(self, node: Node) -> bool:
-        """An input that holds data and is not a weight, or an updated copy of one."""
+        """An input that holds data and is not a weight, or an updated or longer copy of one."""
         base = self.base[node]
         if self.is_update(base):
             return self.may_be_cache(nodes.operands(base)[0])
         example = nodes.value(base)
-        holds_data = example.is_floating_point() or example.dtype in (torch.uint8, torch.int8)
+        is_word = example.dtype in (torch.int16, torch.int32, torch.int64)  # tables have two axes
+        is_code = example.dtype in (torch.uint8, torch.int8) or (is_word and example.ndim > 2)
+        holds_data = example.is_floating_point() or is_code
         is_weight = base.meta.get("is_parameter") and not self.writes(base)
-        return base.op == "placeholder" and holds_data and self.rank(base) > 1 and not is_weight
+        is_kept = base.op == "placeholder" or base in self._allocated or base in self._grown
+        return is_kept and holds_data and self.rank(base) > 1 and not is_weight
 
     def has_effect(self, node: Node) -> bool:
         """Whether the node matters even when nothing reads its result."""
         if node.op != "call_function":
             return node.op != "get_attr"
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if isinstance(node.target, HigherOrderOperator):
             return True
         if (changed := nodes.written(node)) and "." not in nodes.name(node):
             is_random = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]

@@ -11,12 +11,12 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
-from torch.utils._sympy.functions import FloorDiv
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.torch_compat import FloorDiv
 
 T = TypeVar("T")
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

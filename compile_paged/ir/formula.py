@@ -157,7 +157,7 @@ class _Loops:
             yield f"o = {total(step.weight, ' * v')}"
 
     def logits(self, step: Indexer) -> Iterator[str]:
-        yield self.text("    heads = sum({} for ", step.term) + f"{self.ranges(step.head)})"
+        yield f"    heads = {step.pool}({self.text('{}', step.term)} for {self.ranges(step.head)})"
         yield self.text("    logit = {}", step.logit)
         yield self.text("logit = {} for every other {} < {}", step.fill, step.key, step.key.extent)
         if step.rank:

@@ -84,12 +84,13 @@ def _indexer(step: spec.Indexer, grid: Grid, workspace: int) -> None:
         return
     rows = grid.over(*step.batch, *step.rows).only(step.valid)
     keys = attention.live_keys(step, rows, step.key)
+    pool, join = (torch.sum, torch.add) if step.pool == "sum" else (torch.amax, torch.maximum)
     total = None
     for axis, head in _head_groups(step, grid, workspace):
         group, heads = forms.substituted(step, {step.head: head}), keys.over(axis)
         heads = heads.given(attention.dots(group, heads.over))
-        part = heads.spread(heads(group.term), axis).sum(-1)
-        total = part if total is None else total + part
+        part = pool(heads.spread(heads(group.term), axis), -1)
+        total = part if total is None else join(total, part)
     assert total is not None
     logit = keys.given({spec.HEAD_SUM: total})(step.logit)
     logit = keys.spread(torch.where(keys.used, logit, keys(step.fill)), step.key)

@@ -88,10 +88,11 @@ def _attention(step: spec.Attention, grid: Grid) -> None:
 
 def _indexer(step: spec.Indexer, grid: Grid) -> None:
     keys = _live_keys(step, grid, None)
-    total = torch.zeros((), device=grid.device)
+    start, pool = (0.0, torch.add) if step.pool == "sum" else (-torch.inf, torch.maximum)
+    total = torch.full((), start, device=grid.device)
     for head in range(grid.extent(step.head)):
         one = _with_dots(step, keys.given({step.head: torch.tensor(head, device=grid.device)}))
-        total = total + one(step.term)
+        total = pool(total, one(step.term))
     live_logit = keys.given({spec.HEAD_SUM: total})(step.logit)
     logit = torch.where(keys.used, live_logit, keys(step.fill))
     if step.rank is None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, FALSE, FLOAT, INT, TRUE, ZERO, Expr, const
@@ -15,6 +14,7 @@ from compile_paged.ir.scalar import F0, F1, cast, compare, floating, where
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift.lifter import RULES, Call, Index, rule
+from compile_paged.torch_compat import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 INF = const(math.inf)
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
@@ -12,6 +10,7 @@ from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift.lifter import INVERSES, Call, Index, rule
 from compile_paged.passes.memory import Ref
+from compile_paged.torch_compat import real_tensors
 
 RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "alias", "detach")
 PERMUTES = ("permute", "transpose", "t")
@@ -185,7 +184,7 @@ def _literal(call: Call, index: Index) -> Expr:
         return call.read(source, index)
     if any(n is not ONE for n in call.shape()):  # AOTAutograd gives no op a bare constant
         return call.lifter.leaf(call.node, index, Ref(call.node, None))
-    with unset_fake_temporarily(), _disable_current_modes():
+    with real_tensors():
         return const(getattr(source.graph.owning_module, str(source.target)).item(), call.dtype)
 
 
