@@ -34,6 +34,7 @@ class Plan:
     order: list[Item]
     calls: dict[Fusion | Scratch, calls.OpCall]
     refusals: list[Refusal]
+    unrelated: list[Refusal]  # candidates that proved to be ordinary code
 
     @property
     def fusions(self) -> list[Fusion]:
@@ -46,6 +47,7 @@ class _Search:
         self.schedule = Schedule(self.scene)
         self.fusions: list[Fusion] = []
         self.refusals: dict[Node, Refusal] = {}
+        self.unrelated: list[Refusal] = []
         self.absorbed: set[Node] = set()
 
     def attempt(self, kind: str, root: Node, *ways: Callable[[], Iterable[Fusion]]) -> None:
@@ -55,6 +57,11 @@ class _Search:
             for fusion in way():
                 if self.scene.replaced.issuperset(fusion.replaces):
                     continue
+                if any(node.meta.get("needs_grad") for node in fusion.replaces):
+                    raise Decline(
+                        "the result needs gradients, and fused ops have none",
+                        advice="call it under `torch.no_grad()` or `torch.inference_mode()`",
+                    )
                 if self.scene.replaced.intersection(fusion.replaces) or not self.schedule.place(
                     fusion
                 ):
@@ -69,8 +76,8 @@ class _Search:
         for way in ways:
             try:
                 self.scene.sizes.attempt(functools.partial(placed, way))
-            except Unrelated:
-                continue
+            except Unrelated as why:
+                self.unrelated.append(Refusal(kind, root, why))
             except Decline as why:
                 refusals.append(Refusal(kind, root, why))
             else:
@@ -173,4 +180,5 @@ def plan(graph: Graph) -> Plan:
         if not fusion.parts:
             fusion.steps = tuple(map(scan.bounded, fusion.steps))
     refusals = [Refusal(f.kind, f.anchor, f.shortfall) for f in search.fusions if f.shortfall]
-    return Plan(scene, order, calls.plan(scene, fusions), [*search.refusals.values(), *refusals])
+    refusals = [*search.refusals.values(), *refusals]
+    return Plan(scene, order, calls.plan(scene, fusions), refusals, search.unrelated)

@@ -63,7 +63,8 @@ class Survey:
 
     def _role(self, node: Node) -> Role:
         example, name = nodes.value(node), nodes.name(node)
-        if self.memory.is_input(node):
+        is_grown = nodes.name(self.memory.base[node]) == "cat" and self.memory.may_be_cache(node)
+        if self.memory.is_input(node) or is_grown:
             if not self.memory.may_be_cache(node):
                 return NONE
             is_dense = self.memory.rank(self.memory.base[node]) > 2

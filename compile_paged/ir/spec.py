@@ -194,6 +194,7 @@ class Program:
     scratch: tuple[Array, ...] = ()
     targets: tuple[str, ...] = ()  # one for each step, once lowered
     workspace: int = 256 << 20  # bytes that an indexer may hold at a time
+    strict: bool = False  # whether a kernel that fails is an error, or falls to the next target
 
 
 T = TypeVar("T")
