@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from compile_paged.torch_compat import cache_dir
 
 
 def built(key: object, suffix: str, build: Callable[[Path], object]) -> Path:

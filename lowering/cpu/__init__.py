@@ -7,8 +7,6 @@ step's expressions are printed as small functions for them to call, which build 
 from __future__ import annotations
 
 import torch
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.exc import InvalidCxxCompiler
 
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
@@ -16,6 +14,7 @@ from compile_paged.lowering import Kernel
 from compile_paged.lowering.cpu import expand, launch, scatter, tiled
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
+from compile_paged.torch_compat import InvalidCxxCompiler, get_cpp_compiler
 
 __all__ = ["build", "declines", "source", "unavailable"]
 

@@ -13,6 +13,7 @@ import torch
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.cpu import toolchain
 from compile_paged.lowering.cpu.printer import Code
+from compile_paged.torch_compat import EXTENSION_FILE
 
 _BAD_INDEX, _NO_MEMORY = 1, 2
 
@@ -30,7 +31,7 @@ def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
         driver = _address(toolchain.library(f'#include "{skeleton}"\n', contract=True).skeleton)
     # Torch's own OpenMP runtime, whichever compiler built the kernel: a second pool of spinning
     # threads would fight the first. GNU, LLVM and Intel runtimes all have this entry point.
-    fork = _address(ctypes.CDLL(torch._C.__file__).GOMP_parallel)
+    fork = _address(ctypes.CDLL(EXTENSION_FILE).GOMP_parallel)
     workspace = min(workspace, sys.maxsize)
     slots = list(code.arguments)
     used = [i for op, i in slots if op == "buffer"]

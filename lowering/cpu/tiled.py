@@ -167,11 +167,14 @@ def indexer(step: spec.Indexer) -> Code:
     tiles = _Tiles(step, step.head)
     code = tiles.code
     with tiles.scoring(step.term, step.logit) as r:
-        code.line("float total[KEYS] = {};")
+        start, pool = ("-INF", "nan_max({}, {})") if step.pool == "max" else ("0", "{} + {}")
+        code.line("float total[KEYS];")
+        with code.count("0", "KEYS", simd="") as j:
+            code.line(f"total[{j}] = {start};")
         with code.loops([step.head], step.term, simd=None):
             line = f"{r} * {code.value(step.head.extent)} + {code.value(step.head)}"
             with tiles.each_key(line, step.term) as j:
-                code.line(f"total[{j}] += {code.value(step.term)};")
+                code.line(f"total[{j}] = {pool.format(f'total[{j}]', code.value(step.term))};")
         result = f"out[{r} * KEYS + {{}}]"
         with tiles.each_key(r, step.logit) as j:
             code.bind(spec.HEAD_SUM, f"total[{j}]")

@@ -11,9 +11,8 @@ import re
 import subprocess
 from pathlib import Path
 
-from torch._inductor.cpp_builder import get_cpp_compiler
-
 from compile_paged.lowering import store
+from compile_paged.torch_compat import get_cpp_compiler
 
 INCLUDE = Path(__file__).parent / "include"
 

@@ -1,5 +1,6 @@
 """The C++ kernels against the reference target, on specs built by hand."""
 
+import dataclasses
 import math
 
 import pytest
@@ -212,6 +213,14 @@ def indexer(heads, rank, fill=-math.inf, keys=900, rows=11):
 def test_indexer_logits(heads):
     call, step = indexer(heads, None)
     call.check(step, 1e-4)
+
+
+def test_indexer_pools_heads_by_their_maximum():
+    call, step = indexer(3, None)
+    weights = next(t for t in call.tensors if t.shape == (11, 3))
+    weights[4, 1] = math.nan
+    term = S.floating("add", step.term, const(-50.0))
+    call.check(dataclasses.replace(step, term=term, pool="max"), 1e-4)
 
 
 @pytest.mark.parametrize("fill", [-math.inf, 0.0])
