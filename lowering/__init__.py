@@ -47,6 +47,11 @@ def target(name: str) -> Target:
     return cast(Target, importlib.import_module(f"{__name__}.{name}"))
 
 
+def after(name: str) -> str | None:
+    """The target to ask when this one declines or fails."""
+    return _NEXT.get(name)
+
+
 def resolve(name: str, device: torch.device) -> str:
     """The target to ask first. One that was asked for by name must be able to run."""
     if name != "auto":
