@@ -4,7 +4,7 @@ it."""
 import torch
 import torch.nn.functional as F
 
-EXPECT = {"attention": 1, "cache_write": 2}
+EXPECT = {"attention": 1, "cache_write": 1}
 FULLGRAPH = True
 CAPACITY = 48
 
