@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import compiler, lowering
+from compile_paged import aliasing, compiler, fallible, lowering
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
 from compile_paged.passes.decline import Decline
 from compile_paged.report.records import NotFusedError
-from compile_paged.torch_compat import RestartAnalysis, register_backend
+from compile_paged.torch_compat import RestartAnalysis, TracingContext, register_backend
 
-log = logging.getLogger("compile_paged")
 listeners: list[Callable[[Compilation], None]] = []  # each is told of every graph
 
 
@@ -28,50 +27,25 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    return build(gm, example_inputs, parse(mode, options))[0]
+    settings = parse(mode, options)
+    if TracingContext.try_get() is None:  # from `torch.export` or `make_fx`, so nothing guards it
+        again = functools.partial(backend, mode=mode, options=options)
+        return torch.compile(gm, backend=again, fullgraph=True)
+    return build(gm, example_inputs, settings)[0]
 
 
 def build(
     gm: GraphModule, inputs: Sequence[Any], options: Options, optimise: bool = True
 ) -> tuple[Callable[..., Any], Compilation]:
     """Without `optimise`, whatever is not fused runs op by op."""
-    from compile_paged import handover  # slow to import
-    from compile_paged.debug import publish, verify
+    from compile_paged.debug import publish
 
-    devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
-    device = max(devices, key=lambda d: d.type != "cpu")
-    lowering.resolve(options.target, device)
-    handover.check(device, options)
-    if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
-        _warn_once(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
-        optimise = False
-    optimise &= device.type != "meta"
+    optimise &= _can_optimise(inputs, options)
     if options.dump_dir:
         publish.require_writable(options.dump_dir)
-    run = None
-    try:
-        done = compiler.rewrite(gm, inputs, options)
-        if done.rewritten and not (options.strict and done.refusals):
-            if options.verify:
-                run = verify.runner(done)
-            else:
-                run = handover.runner(
-                    done.rewritten, inputs, device, options, rewritten=True, optimise=optimise
-                )
-    except RestartAnalysis:
-        raise
-    except Exception as error:
-        if options.strict:
-            raise
-        warnings.warn(
-            f"backend 'paged' failed, and leaves this graph unfused: {error!r}", stacklevel=1
-        )
-        log.debug("the failure", exc_info=True)
-        advice = "this is a bug in compile_paged; `strict` shows its traceback"
-        done = Compilation(gm).refuse(Decline(f"the backend failed: {error!r}", advice=advice))
+    done = _rewritten(gm, inputs, options)
     is_refused = options.strict and done.refusals
-    if run is None and not is_refused:
-        run = handover.runner(gm, inputs, device, options, rewritten=False, optimise=optimise)
+    run = None if is_refused else runner(gm, inputs, done, options, optimise)
     # The next compiler may restart the trace, so only now is this the graph that will run.
     publish.publish(done, options.dump_dir)
     for listener in listeners:
@@ -79,6 +53,55 @@ def build(
     if run is None:
         raise NotFusedError("\n".join(["", *dict.fromkeys(map(str, done.report.misses))]))
     return run, done
+
+
+def _can_optimise(inputs: Sequence[Any], options: Options) -> bool:
+    """Whether there is a next compiler. Raises if the options cannot be met."""
+    from compile_paged import handover  # slow to import
+
+    device = handover.device_of(inputs)
+    lowering.resolve(options.target, device)
+    handover.check(device, options)
+    if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
+        _warn_once(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
+        return False
+    return device.type != "meta"
+
+
+def _rewritten(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compilation:
+    try:
+        return compiler.rewrite(gm, inputs, options)
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        if options.strict:
+            raise
+        fallible.warn("failed, and leaves this graph unfused", error)
+        advice = "this is a bug in compile_paged; `strict` shows its traceback"
+        why = Decline(f"the backend failed: {fallible.brief(error)}", advice=advice)
+        return Compilation(gm).refuse(why)
+
+
+def runner(
+    gm: GraphModule, inputs: Sequence[Any], done: Compilation, options: Options, optimise: bool
+) -> Callable[..., Any]:
+    """What Dynamo calls in the place of `gm`."""
+    from compile_paged import handover
+
+    if done.rewritten is None:
+        written = done.written_inputs() if done.plan else range(len(inputs))
+        return handover.runner(gm, None, inputs, written, options, optimise)
+    inputs = done.flat.inputs if done.flat else inputs
+    if options.verify:
+        from compile_paged.debug import verify
+
+        run = verify.runner(done)
+        run = aliasing.Guard(done.original, inputs, done.changed()).around(run, run)
+    else:
+        run = handover.runner(
+            done.original, done.rewritten, inputs, done.changed(), options, optimise
+        )
+    return done.flat.around(run) if done.flat else run
 
 
 _warned: set[str] = set()

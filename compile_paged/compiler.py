@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import lowering
+from compile_paged import aliasing, lowering, subclasses
 from compile_paged.options import Options
-from compile_paged.passes import nodes, pipeline, trace
+from compile_paged.passes import flex, nodes, pipeline, trace
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Fusion, Scratch
 from compile_paged.passes.pipeline import Refusal
@@ -24,6 +24,8 @@ from compile_paged.passes.rewrite.calls import OpCall
 from compile_paged.report import findings
 from compile_paged.report.records import Report
 from compile_paged.torch_compat import tree_leaves
+
+_ANY_MEMORY = 1 << 50  # bytes; more than a machine has, and far from overflowing
 
 
 @dataclass
@@ -36,18 +38,27 @@ class Compilation:
     fusions: list[Fusion] = field(default_factory=list)  # those whose ops are in `rewritten`
     declined: dict[Fusion, dict[str, str]] = field(default_factory=dict)
     kept: set[int] = field(default_factory=set)  # the ids of the example values still computed
+    flat: subclasses.Flat | None = None  # if there are subclasses, `original` is its graph
 
     @functools.cached_property
     def report(self) -> Report:
         """Made on demand, so that a compilation nobody looks at pays nothing for it."""
         return findings.report(self)
 
-    def written_inputs(self) -> list[int]:
-        """The positions of the arguments that the graph changes."""
+    @property
+    def needs_grad(self) -> bool:
+        return bool(self.rewritten and self.rewritten.meta["needs_grad"])
+
+    def changed(self) -> list[int]:
+        """The positions of the inputs that `original` changes."""
         if self.plan is None:
             return []
         inputs = enumerate(self.plan.scene.graph.find_nodes(op="placeholder"))
         return [i for i, x in inputs if nodes.is_tensor(x) and self.plan.scene.memory.writes(x)]
+
+    def written_inputs(self) -> list[int]:
+        """The same among the arguments that Dynamo passes."""
+        return self.flat.owners(self.changed()) if self.flat else self.changed()
 
     def refuse(self, why: Decline) -> Compilation:
         """Leave the whole graph alone."""
@@ -74,27 +85,31 @@ def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, s
     first = lowering.resolve(options.target, device)
     chosen = [lowering.choose(step, first, device) for step in call.program.steps]
     targets = tuple(name for name, _ in chosen)
+    workspace = min(options.workspace_mib << 20, _ANY_MEMORY)
     call.program = dataclasses.replace(
-        call.program, targets=targets, workspace=options.workspace_mib << 20
+        call.program, targets=targets, workspace=workspace, strict=options.strict
     )
     return chosen[findings.principal(call.program.steps)][1]
 
 
 def rewrite(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compilation:
+    if flat := subclasses.flat(gm, inputs):
+        gm, inputs = flat.graph, flat.inputs
+    result = _rewrite(gm, aliasing.apart(gm, inputs), options, expand_flex=True)
+    result.flat = flat
+    return result
+
+
+def _rewrite(
+    gm: GraphModule, inputs: Sequence[Any], options: Options, expand_flex: bool
+) -> Compilation:
     result = Compilation(gm)
     try:
-        result.traced = trace.trace(gm, inputs)
+        result.traced = trace.trace(gm, inputs, expand_flex)
     except Decline as why:
         return result.refuse(why)
     plan = result.plan = pipeline.plan(result.traced.graph)
     result.refusals += plan.refusals
-    if trace.needs_gradients(gm, plan.scene.memory):
-        unfit = Decline(
-            "the graph needs gradients, and fused ops have none",
-            advice="call it under `torch.no_grad()` or `torch.inference_mode()`",
-        )
-        result.refusals += [Refusal(f.kind, f.anchor, unfit) for f in plan.fusions]
-        return result
     if not plan.fusions:
         return result
     for fusion in plan.fusions:
@@ -105,6 +120,8 @@ def rewrite(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compila
                 _assign(plan.calls[name], device_of(fusion), options)
     graph = emit.emit(plan.scene, plan.order, plan.calls)
     prune.prune(graph)
+    if flex.is_left(graph):
+        return _rewrite(gm, inputs, options, expand_flex=False)
     plan.scene.sizes.install_guards()
     result.rewritten = trace.module(gm, result.traced, graph, source_hash())
     result.fusions += dict.fromkeys(n.meta["fusion"] for n in graph.nodes if "fusion" in n.meta)

@@ -2,55 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import inductor
-from compile_paged.hpu import recipes
-from compile_paged.lowering.hpu import bridge
+from compile_paged import aliasing, fallible, inductor
+from compile_paged.hpu import backend as gaudi
 from compile_paged.options import Options
-from compile_paged.torch_compat import lookup_backend
+from compile_paged.torch_compat import RestartAnalysis
+
+Runner = Callable[..., Any]
 
 
-def _is_for_gaudi(device: torch.device, options: Options) -> bool:
-    return device.type == "hpu" or options.target == "hpu"
+def device_of(inputs: Sequence[Any]) -> torch.device:
+    devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
+    return max(devices, key=lambda device: device.type != "cpu")
 
 
 def check(device: torch.device, options: Options) -> None:
     """Raise if the next compiler cannot be used as this process is set up."""
-    if _is_for_gaudi(device, options) and not bridge.absent():
-        bridge.require_mode(lazy=False)
+    if gaudi.is_wanted(device, options.target):
+        gaudi.check()
 
 
-def _hpu_backend(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Without the bridge the tensors are on the CPU, and the graph runs op by op."""
-    if bridge.absent():
-        return gm.forward
-    bridge.module("core")  # registers the backend
-    backend: Any = lookup_backend("hpu_backend")
-    return backend(gm, list(inputs), options={"force_static_compile": True})
+def _compiled(
+    gm: GraphModule, inputs: Sequence[Any], options: Options, rewritten: bool
+) -> Runner | None:
+    if gaudi.is_wanted(device_of(inputs), options.target):
+        return gaudi.runner(gm, inputs, rewritten)
+    compile = inductor.compile_rewritten if rewritten else inductor.compile_original
+    return compile(gm, inputs, options.inductor)
 
 
 def runner(
     gm: GraphModule,
+    rewritten: GraphModule | None,
     inputs: Sequence[Any],
-    device: torch.device,
+    written: Collection[int],
     options: Options,
-    *,
-    rewritten: bool,
     optimise: bool,
-) -> Callable[..., Any]:
-    """Without `optimise`, the graph runs op by op."""
-    check(device, options)
-    if optimise and _is_for_gaudi(device, options):
-        if not rewritten:
-            return _hpu_backend(gm, inputs)
-        if recipes.is_static(gm):
-            return recipes.Recipes(gm, _hpu_backend)
-    elif optimise:
-        compile = inductor.compile_rewritten if rewritten else inductor.compile_original
-        return compile(gm, inputs, options.inductor)
-    return inductor.without_autocast(gm.forward) if rewritten else gm.forward
+) -> Runner:
+    """Runs `rewritten`, or else `gm`, and does so op by op without `optimise`."""
+    guard, graph, run = aliasing.Guard(gm, inputs, written), rewritten or gm, None
+    op_by_op = graph.forward
+    if rewritten:
+        op_by_op = inductor.without_autocast(op_by_op, rewritten.meta["needs_grad"])
+    if guard.traced.absolute:  # AOTAutograd builds these in, but its cache key misses them
+        graph.paged_placement = repr(guard.traced)  # type: ignore[assignment]
+    try:
+        if optimise and not guard.is_displaced:
+            run = _compiled(graph, aliasing.apart(gm, inputs, written), options, bool(rewritten))
+    except RestartAnalysis:
+        raise
+    except Exception as error:
+        if options.strict or not rewritten:
+            raise
+        fallible.warn("runs a graph op by op, fused ops included, as its compiler failed", error)
+    return guard.around(run or op_by_op, op_by_op)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from compile_paged import lowering, torch_compat
+from compile_paged.fallible import Fallible
 from compile_paged.ir import codec, scalar
 from compile_paged.ir.spec import Array, Program, Step
 
@@ -28,20 +29,27 @@ def _layout(array: Array, arguments: Sequence[int]) -> Layout:
 
 
 @functools.cache
-def _kernel(step: Step, target: str, device: torch.device, workspace: int) -> lowering.Kernel:
-    return lowering.target(target).build(step, device, workspace)
+def _kernel(
+    step: Step, target: str, device: torch.device, workspace: int, strict: bool
+) -> Fallible:
+    return Fallible(step, target, device, workspace, strict)
+
+
+def unquoted(text: str) -> str:
+    """An equal program for Inductor's C++ wrapper, which does not escape strings."""
+    return text.replace('"', "`")
 
 
 @functools.lru_cache(maxsize=4096)
 def _program(text: str) -> Program:
-    return codec.decode(text)
+    return codec.decode(text.replace("`", '"'))
 
 
 @functools.lru_cache(maxsize=4096)
 def _kernels(text: str, device: torch.device) -> list[lowering.Kernel]:
     program = _program(text)
     pairs = zip(program.steps, program.targets, strict=True)
-    return [_kernel(step, target, device, program.workspace) for step, target in pairs]
+    return [_kernel(*pair, device, program.workspace, program.strict).launch for pair in pairs]
 
 
 @functools.lru_cache(maxsize=16384)

@@ -7,9 +7,11 @@ are listed in `_ON_DEMAND` and found when first asked for.
 from __future__ import annotations
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
@@ -21,6 +23,7 @@ from torch._dynamo import register_backend as register_backend
 from torch._dynamo.eval_frame import OptimizedModule as OptimizedModule
 from torch._dynamo.eval_frame import innermost_fn as innermost_fn
 from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
+from torch._dynamo.source import AttrSource
 from torch._dynamo.source import ConstantSource as ConstantSource
 from torch._dynamo.symbolic_convert import InstructionTranslator as InstructionTranslator
 from torch._dynamo.symbolic_convert import graph_break_log as graph_break_log
@@ -44,7 +47,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode as Function
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 from torch.utils._sympy.interp import sympy_interp as sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis as PythonReferenceAnalysis
@@ -53,6 +56,8 @@ tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
 DispatchKey = torch._C.DispatchKey
 check = torch._check
+set_grad_enabled = torch._C._set_grad_enabled
+is_wrapper_subclass = is_traceable_wrapper_subclass
 disable_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 cached_code = eval_frame._debug_get_cache_entry_list
@@ -61,7 +66,9 @@ EXTENSION_FILE = torch._C.__file__  # the library that links torch's own OpenMP
 _ON_DEMAND = {
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "FallbackKernel": "torch._inductor.ir:FallbackKernel",
+    "GraphLowering": "torch._inductor.graph:GraphLowering",
     "InvalidCxxCompiler": "torch._inductor.exc:InvalidCxxCompiler",
+    "LoweringException": "torch._inductor.exc:LoweringException",
     "V": "torch._inductor.virtualized:V",
     "cache_dir": "torch._inductor.runtime.cache_dir_utils:cache_dir",
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
@@ -69,6 +76,8 @@ _ON_DEMAND = {
     "cuda_current_stream": "torch._C:_cuda_getCurrentRawStream",
     "empty_strided_cuda": "torch._C:_dynamo.guards._empty_strided_cuda",
     "fallback_handler": "torch._inductor.lowering:fallback_handler",
+    "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
+    "flex_scores": "torch._higher_order_ops.flex_attention:_math_attention_inner",
     "get_cpp_compiler": "torch._inductor.cpp_builder:get_cpp_compiler",
     "get_decompositions": "torch._decomp:get_decompositions",
     "get_hash_for_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
@@ -96,6 +105,40 @@ def as_retraced() -> Iterator[None]:
     """The modes of a retraced graph, which holds its casts already and has no gradients."""
     with torch.no_grad(), disable_autocast():
         yield
+
+
+@contextlib.contextmanager
+def inductor_with(lowering: type, always_matched: HigherOrderOperator) -> Iterator[None]:
+    """Inductor with another `GraphLowering`, and an op that its patterns see on any dtype."""
+    name = "torch._inductor.pattern_matcher.fallback_node_due_to_unsupported_type"
+    is_skipped = pkgutil.resolve_name(name)
+
+    def skips(node: torch.fx.Node, **how: Any) -> bool:
+        return node.target is not always_matched and is_skipped(node, **how)
+
+    with mock.patch(name, skips), mock.patch("torch._inductor.compile_fx.GraphLowering", lowering):
+        yield
+
+
+@contextlib.contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """Autocast would otherwise keep the fake casts of weights."""
+    was = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was)
+
+
+def hint(n: int | torch.SymInt) -> int:
+    """Its value in the traced call, without a guard."""
+    return n if isinstance(n, int) else n.node.hint
+
+
+def real_object(x: Any) -> Any:
+    """What a stand-in for a device mesh, say, stands for. Older versions have none."""
+    return getattr(x, "real_obj", x)
 
 
 def is_watched() -> bool:
@@ -127,11 +170,15 @@ def unregister_buffers(gm: GraphModule) -> None:
         object.__setattr__(gm, name, gm._buffers.pop(name))
 
 
-def inherit_inputs(old: GraphModule, new: GraphModule) -> None:
-    """Pass on what Dynamo noted about `old` and its inputs, such as which addresses are static."""
-    pairs = zip(*(gm.graph.find_nodes(op="placeholder") for gm in (old, new)), strict=True)
-    for theirs, ours in pairs:
-        ours._dynamo_source = getattr(theirs, "_dynamo_source", None)
-        ours.meta["tensor_dict"] = theirs.meta.get("tensor_dict", {})
+def inherit_source(old: torch.fx.Node, new: torch.fx.Node, path: tuple[str, ...] = ()) -> None:
+    """Pass on where an input, or its attribute at `path`, is from, and if its address is static."""
+    source = getattr(old, "_dynamo_source", None)
+    new._dynamo_source = source and functools.reduce(AttrSource, path, source)  # type: ignore[attr-defined]
+    new.meta["tensor_dict"] = old.meta.get("tensor_dict", {})
+
+
+def inherit_notes(old: GraphModule, new: GraphModule) -> None:
+    """Pass on what Dynamo noted about a graph."""
+    new.compile_subgraph_reason = getattr(old, "compile_subgraph_reason", None)  # type: ignore[assignment]
     new.meta.update(old.meta)
     new._param_name_to_source = getattr(old, "_param_name_to_source", {})  # type: ignore[assignment]

@@ -11,15 +11,29 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compile_paged.passes import memory, nodes
+from compile_paged import ops
+from compile_paged.passes import flex, memory, nodes
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import schema_of
 
 aten = torch.ops.aten
+_DEVICE_SDPAS = {
+    f"_scaled_dot_product_{kind}"
+    for kind in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+}
 
 
 def normalise(graph: Graph) -> None:
     """Runs under the fake mode of the trace."""
+    for node in reversed(graph.nodes):  # what autograd saves, and unused results of an expansion
+        is_extra = nodes.name(node) == "detach" or flex.is_part(node)
+        if is_extra and not node.users and not nodes.written(node):
+            graph.erase_node(node)
     for node in list(graph.nodes):
         if node._erased:
             continue
@@ -27,6 +41,8 @@ def normalise(graph: Graph) -> None:
             _without_out(node)
         elif nodes.name(node) == "_softmax":
             _softmax_by_parts(node)
+        elif nodes.schema(node) and nodes.name(node) in _DEVICE_SDPAS:
+            _portable_sdpa(node)
     _name_sizes(graph)
     copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
     known = Memory(graph) if copies else None
@@ -95,6 +111,26 @@ def _without_out(node: Node) -> None:
         _replace(node, add(aten.copy_.default, out, value))
     else:
         node.graph.erase_node(value)
+
+
+def _portable_sdpa(node: Node) -> None:
+    """A graph that was traced to ATen before it came here holds one device's form of SDPA."""
+    given, used = nodes.arguments(node), [u for u in node.users if u.users]
+    query, key, _ = operands = [given[name] for name in ("query", "key", "value")]
+    is_square = statically_known_true(nodes.value(query).shape[-2] == nodes.value(key).shape[-2])
+    is_aligned = is_square or not given["is_causal"] or nodes.value(query).is_cpu
+    if given["dropout_p"] or not is_aligned or [u.args[1:] for u in used] != [(0,)]:
+        return
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    new = _adder(node)(
+        ops.SDPA, *operands, mask, 0.0, given["is_causal"], scale=given["scale"], enable_gqa=True
+    )
+    if str(nodes.value(new).stride()) != str(nodes.value(used[0]).stride()):
+        node.graph.erase_node(new)
+        return
+    used[0].replace_all_uses_with(new)
+    for dead in [*node.users, node]:
+        node.graph.erase_node(dead)
 
 
 def _softmax_by_parts(node: Node) -> None:

@@ -44,7 +44,7 @@ class _Record:
 
 
 def runner(done: Compilation) -> Callable[..., Any]:
-    written = done.written_inputs()
+    written = done.changed()
 
     def run(*args: Any) -> Any:
         record, shadows = _Record(), _shadows(args, written)
@@ -59,7 +59,7 @@ def runner(done: Compilation) -> Callable[..., Any]:
         _Original(done, record).run(*shadows)
         return result
 
-    return inductor.without_autocast(run)
+    return inductor.without_autocast(run, done.needs_grad)
 
 
 def _bytes(tensor: Tensor) -> Tensor:
