@@ -7,7 +7,12 @@ recognises it as it would anyone's code.
 Dynamo breaks the graph at them when a default device is set.
 """
 
-from compile_paged.functional._attention import merge_attention, paged_attention
+from compile_paged.functional._attention import (
+    merge_attention,
+    paged_attention,
+    supported_head_sizes,
+    supports_attention_type,
+)
 from compile_paged.functional._cache import (
     KVCache,
     allocate_kv_cache,
@@ -64,6 +69,8 @@ __all__ = [
     "sparse_indexer",
     "sparse_mla_attention",
     "split_kv_cache",
+    "supported_head_sizes",
+    "supports_attention_type",
     "swap_blocks",
     "write_indexer_cache",
     "write_kv_cache",

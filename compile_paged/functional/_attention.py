@@ -9,6 +9,22 @@ from compile_paged.functional._batch import arrange
 from compile_paged.functional._cache import KVCache, check_cache, read_kv_cache
 from compile_paged.functional._checks import FLOATS, expect, expect_positive
 
+ATTENTION_TYPES = ("decoder", "encoder", "encoder_only", "encoder_decoder")
+LARGEST_HEAD = 1024
+
+
+def supported_head_sizes() -> list[int]:
+    """The head sizes that `backend="paged"` fuses. Larger ones run, unfused."""
+    return list(range(1, LARGEST_HEAD + 1))
+
+
+def supports_attention_type(attention_type: str) -> bool:
+    """Whether `paged_attention` serves vLLM's type of that name.
+
+    A decoder is the default, and every other type is `causal=False`.
+    """
+    return attention_type in ATTENTION_TYPES
+
 
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -85,7 +101,8 @@ def paged_attention(
     key = torch.arange(k.shape[1], device=q.device)
     position = positions[:, :, None, None]
     if alibi_slopes is not None:
-        scores = scores - alibi_slopes.to(scores.dtype)[:, None] * (position - key).abs()
+        distance = position - key if causal else (position - key).abs()
+        scores = scores - alibi_slopes.to(scores.dtype)[:, None] * distance
     live = key <= position if causal else key < lens[:, None, None, None]
     if window is not None:
         live = live & (key > position - window)

@@ -17,6 +17,7 @@ from compile_paged.functional._checks import (
     expect_positive,
     expect_range,
 )
+from compile_paged.functional._gaudi import launch
 from compile_paged.functional._write import destinations, quantise
 
 QUANTISED = (*FP8, torch.int8)
@@ -146,10 +147,11 @@ def write_kv_cache(cache: KVCache, key: Tensor, value: Tensor, slots: Tensor) ->
         (value, cache.value, cache.value_scale),
     ):
         if scale is None:
-            to.store([data], [new.to(data.dtype)])
+            to.store(data, new.to(data.dtype))
         else:
             values, scales = quantise(new, data.dtype)
-            to.store([data, scale], [values, scales.to(scale.dtype)])
+            to.store(data, values)
+            to.store(scale, scales.to(scale.dtype))
 
 
 def read_kv_cache(cache: KVCache, blocks: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -189,6 +191,7 @@ def copy_blocks(caches: Tensor | KVCache | Sequence[Any], pairs: Tensor) -> None
     """
     tensors = _tensors("caches", caches)
     _move_blocks(tensors, tensors, pairs)
+    launch(wait=False)
 
 
 def swap_blocks(
@@ -207,6 +210,7 @@ def swap_blocks(
     for tensor, (name, target) in zip(sources.values(), targets.items(), strict=True):
         expect(name, target, ("blocks", *tensor.shape[1:]), (tensor.dtype,))
     _move_blocks(sources, targets, pairs)
+    launch(wait=True)  # the caller may now free or read either pool
 
 
 def _move_blocks(sources: dict[str, Tensor], targets: dict[str, Tensor], pairs: Tensor) -> None:

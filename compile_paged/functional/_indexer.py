@@ -12,13 +12,21 @@ from torch.types import Device
 
 from compile_paged.functional._batch import arrange
 from compile_paged.functional._checks import FLOATS, FP8, INDICES, expect, expect_positive
-from compile_paged.functional._write import as_bytes, destinations, largest, narrow, scale_groups
+from compile_paged.functional._write import (
+    SCALE_GROUP,
+    as_bytes,
+    destinations,
+    largest,
+    narrow,
+    scale_groups,
+)
 
 SMALLEST_PEAK = 1e-4  # the format's floor on a key's largest magnitude
 
 
-def _width(head_size: int) -> int:
-    return head_size + 4 * scale_groups("head_size", head_size)
+def _groups(head_size: int, quant_block_size: int) -> int:
+    expect_positive(quant_block_size=quant_block_size)
+    return scale_groups("head_size", head_size, quant_block_size)
 
 
 def _regions(blocks: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
@@ -30,9 +38,10 @@ def _regions(blocks: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
     )
 
 
-def _check_write(cache: Tensor, key: Tensor, fp8_dtype: torch.dtype) -> None:
+def _check_write(cache: Tensor, key: Tensor, fp8_dtype: torch.dtype, quant_block_size: int) -> None:
     expect("key", key, ("tokens", "head_size"), FLOATS)
-    expect("cache", cache, ("blocks", "block_size", _width(key.shape[1])), (torch.uint8,), key)
+    width = key.shape[1] + 4 * _groups(key.shape[1], quant_block_size)
+    expect("cache", cache, ("blocks", "block_size", width), (torch.uint8,), key)
     if not cache[0].is_contiguous():
         raise ValueError(f"cache must have contiguous blocks, but its strides are {cache.stride()}")
     if fp8_dtype not in FP8:
@@ -40,11 +49,17 @@ def _check_write(cache: Tensor, key: Tensor, fp8_dtype: torch.dtype) -> None:
 
 
 def allocate_indexer_cache(
-    num_blocks: int, block_size: int, head_size: int = 128, *, device: Device = None
+    num_blocks: int,
+    block_size: int,
+    head_size: int = 128,
+    *,
+    device: Device = None,
+    quant_block_size: int = SCALE_GROUP,
 ) -> Tensor:
-    """An empty packed cache, with a scale for each 128 values of a key."""
+    """An empty packed cache, with a scale for each `quant_block_size` values of a key."""
     expect_positive(num_blocks=num_blocks, block_size=block_size)
-    return torch.zeros(num_blocks, block_size, _width(head_size), dtype=torch.uint8, device=device)
+    width = head_size + 4 * _groups(head_size, quant_block_size)
+    return torch.zeros(num_blocks, block_size, width, dtype=torch.uint8, device=device)
 
 
 def write_indexer_cache(
@@ -54,19 +69,26 @@ def write_indexer_cache(
     *,
     ue8m0: bool = False,
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    quant_block_size: int = SCALE_GROUP,
 ) -> None:
     """Quantise `key` [tokens, head_size] and store it. Negative slots change nothing.
 
-    `ue8m0` rounds each scale up to a power of two.
+    `ue8m0` rounds each scale up to a power of two. `quant_block_size` is the cache's.
     """
-    _check_write(cache, key, fp8_dtype)
+    _check_write(cache, key, fp8_dtype, quant_block_size)
     to, head_size = destinations(slots, key.shape[0], cache), key.shape[1]
-    key = torch.unflatten(key[to.source].float(), 1, (scale_groups("head_size", head_size), -1))
+    key = torch.unflatten(key[to.source].float(), 1, (_groups(head_size, quant_block_size), -1))
     scale = key.abs().amax(-1).clamp(min=SMALLEST_PEAK) / largest(fp8_dtype)
     if ue8m0:
         scale = scale.log2().ceil().exp2()
     values = narrow(key / scale[..., None], fp8_dtype).flatten(1)
-    to.store(_regions(cache, head_size), [as_bytes(values), as_bytes(scale)])
+    parts, start, columns = [as_bytes(values), as_bytes(scale)], 0, []
+    for part in parts:
+        width = part.shape[1]
+        columns.append(start + to.offset[:, None] * width + torch.arange(width, device=key.device))
+        start += cache.shape[1] * width
+    places = to.block[:, None], torch.cat(columns, dim=1)
+    to.store_at(cache.flatten(1), places, torch.cat(parts, dim=1))
 
 
 def _logits(q: Tensor, weights: Tensor, blocks: Tensor, fp8_dtype: torch.dtype) -> Tensor:
@@ -103,6 +125,7 @@ def sparse_indexer(
     query_starts: Tensor | None = None,
     ue8m0: bool = False,
     fp8_dtype: torch.dtype = torch.float8_e4m3fn,
+    quant_block_size: int = SCALE_GROUP,
     chunk_size: int | None = None,
 ) -> Tensor:
     """One step: cache the new keys, then choose the positions that each new token attends to.
@@ -114,7 +137,7 @@ def sparse_indexer(
 
     `chunk_size` bounds eager memory by scoring that many of `query`'s rows at a time.
     """
-    _check_write(cache, key, fp8_dtype)
+    _check_write(cache, key, fp8_dtype, quant_block_size)
     tokens = key.shape[0]
     expect("query", query, None, FLOATS + FP8, cache)
     q, table, _, positions = arrange(query, block_table, seq_lens, query_starts)
@@ -126,7 +149,9 @@ def sparse_indexer(
         raise ValueError(f"out must have a row for each of {tokens} tokens, not {out.shape[0]}")
     expect_positive(chunk_size=chunk_size)
 
-    write_indexer_cache(cache, key, slots, ue8m0=ue8m0, fp8_dtype=fp8_dtype)
+    write_indexer_cache(
+        cache, key, slots, ue8m0=ue8m0, fp8_dtype=fp8_dtype, quant_block_size=quant_block_size
+    )
     k = min(out.shape[1], table.shape[1] * cache.shape[1])
     whole = q, torch.unflatten(weights, 0, (rows, new)), table, positions.unsqueeze(-1)
     chunks = (

@@ -116,12 +116,12 @@ def write_mla_cache(
         groups = scale_groups("latent_size", latent.shape[1])
         values, scales = quantise(torch.unflatten(latent, 1, (groups, -1)), torch.float8_e4m3fn)
         parts = [as_bytes(x) for x in (values.flatten(1), scales, rope.bfloat16())]
-        to.store(torch.split(cache, [part.shape[1] for part in parts], dim=-1), parts)
+        to.store(cache, torch.cat(parts, dim=1))
         return
     rows = torch.cat([latent, rope], dim=1)
     if cache_scale is not None:
         rows = narrow(rows.float() / cache_scale, cache.dtype)
-    to.store([cache], [rows.to(cache.dtype)])
+    to.store(cache, rows.to(cache.dtype))
 
 
 def _attend(

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from compile_paged.functional._checks import INDICES, expect, expect_range
+from compile_paged.functional._gaudi import is_gaudi2
 
 SCALE_GROUP = 128  # values that share a scale in DeepSeek's packed caches
 
 
-def scale_groups(name: str, size: int) -> int:
+def scale_groups(name: str, size: int, group: int = SCALE_GROUP) -> int:
     """How many scales a packed row of `size` FP8 values has."""
-    if size <= 0 or size % (SCALE_GROUP if size > SCALE_GROUP else 4):
+    if size <= 0 or size % 4 or size % min(size, group):
         raise ValueError(
-            f"{name} must be a multiple of {SCALE_GROUP}, or a smaller multiple of 4, not {size}"
+            f"{name} must be a multiple of 4, and of {group} if it is larger, not {size}"
         )
-    return -(-size // SCALE_GROUP)
+    return -(-size // group)
 
 
 def largest(dtype: torch.dtype) -> float:
+    if dtype == torch.float8_e4m3fn and is_gaudi2():
+        return 240.0  # there, the codes above it are infinity and NaN
     return torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
@@ -53,11 +55,13 @@ class Destinations(NamedTuple):
     offset: Tensor
     real: Tensor
 
-    def store(self, caches: Sequence[Tensor], rows: Sequence[Tensor]) -> None:
-        """Write `rows`, which are in the order of `source`, each to its cache."""
-        for cache, new in zip(caches, rows, strict=True):
-            real = self.real.view(-1, *[1] * (new.ndim - 1))
-            cache[self.block, self.offset] = torch.where(real, new, cache[self.block, self.offset])
+    def store(self, cache: Tensor, rows: Tensor) -> None:
+        """Write `rows`, which are in the order of `source`."""
+        self.store_at(cache, (self.block, self.offset), rows)
+
+    def store_at(self, cache: Tensor, places: tuple[Tensor, Tensor], rows: Tensor) -> None:
+        real = self.real.view(-1, *[1] * (rows.ndim - 1))
+        cache[places] = torch.where(real, rows, cache[places])
 
 
 def destinations(slots: Tensor, tokens: int, cache: Tensor) -> Destinations:

@@ -18,7 +18,7 @@ from compile_paged.passes.lift import gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.nodes import INDEXED
-from compile_paged.passes.recognise import digits, overlap
+from compile_paged.passes.recognise import digits, overlap, padding
 
 MAX_REDUCTION = 1024
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -86,7 +86,8 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
             raise Decline("the target is not a plain view of a tensor", write)
         lifter.require_current(element)
         store = Store(element.args[0], element.dtype, element.args[1], value)
-        nests.append(_nest(scene, *_unfiltered(digits.variables(*index), store, lifter.filters)))
+        filtered = _unfiltered(digits.variables(*index), store, lifter.filters)
+        nests.append(_nest(scene, *padding.as_mask(*filtered)))
     base = scene.memory.base[call.source]
     scene.sizes.fix_divisors(spec.expressions(tuple(nests)), [base])
     if call.name in INDEXED:

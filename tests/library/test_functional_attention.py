@@ -238,6 +238,19 @@ def test_indexer_step(layout, size, top, chunk_size, ue8m0):
             assert_close(logits[out[i]].sort(descending=True).values, logits.topk(top).values)
 
 
+@pytest.mark.parametrize(
+    "kind, new", [("decoder", 5), ("encoder", 5), ("encoder_only", 5), ("encoder_decoder", 9)]
+)
+def test_each_supported_type_of_attention(kind, new):
+    assert P.supports_attention_type(kind) and not P.supports_attention_type("linear")
+    cache, q = P.KVCache(*torch.randn(2, 2, PAGE, 2, 8)), torch.randn(1, new, 2, 8)
+    table, lens, causal = torch.tensor([[0, 1]]), torch.tensor([5]), kind == "decoder"
+    got = P.paged_attention(q, cache, table, lens, causal=causal)
+    heads_first = (x.transpose(1, 2) for x in (q, *(x.view(1, 8, 2, 8)[:, :5] for x in cache[:2])))
+    want = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=causal)
+    assert_close(got, want.transpose(1, 2))
+
+
 def test_indexer_runs_on_meta_tensors():
     with torch.device("meta"):
         tokens, out = 8192, torch.empty(9000, 2048, dtype=torch.int32)

@@ -3,6 +3,7 @@
 import math
 import struct
 
+import gaudi_stand_in
 import pytest
 import torch
 from torch.testing import assert_close
@@ -72,20 +73,21 @@ def test_zero_vectors_quantise_to_zero():
 
 @every_padding
 @pytest.mark.parametrize("ue8m0", [False, True])
-@pytest.mark.parametrize("size", [64, 256])
-def test_indexer_block_holds_values_then_scales(size, ue8m0, slots):
-    (cache,) = scrambled([P.allocate_indexer_cache(6, 4, size)])
-    want, key, groups = cache.clone().view(6, -1), torch.randn(len(slots), size), -(-size // 128)
+@pytest.mark.parametrize("size, group", [(64, 128), (256, 128), (128, 32), (256, 256)])
+def test_indexer_block_holds_values_then_scales(size, group, ue8m0, slots):
+    how = {} if group == 128 else {"quant_block_size": group}
+    (cache,) = scrambled([P.allocate_indexer_cache(6, 4, size, **how)])
+    want, key, groups = cache.clone().view(6, -1), torch.randn(len(slots), size), -(-size // group)
     key[1:2] = 0
     for row, slot in zip(key, slots, strict=True):
         for g, part in enumerate(row.chunk(groups) if slot >= 0 else []):
             scale = part.abs().max().clamp(min=1e-4) / 448
             scale = torch.tensor(2.0 ** math.ceil(math.log2(scale))) if ue8m0 else scale
-            at = slot % 4 * size + g * 128
+            at = slot % 4 * size + g * group
             want[slot // 4, at : at + len(part)] = as_bytes((part / scale).to(FP8))
             at = 4 * size + 4 * (slot % 4 * groups + g)
             want[slot // 4, at : at + 4] = torch.tensor(list(struct.pack("<f", scale)))
-    P.write_indexer_cache(cache, key, torch.tensor(slots).long(), ue8m0=ue8m0)
+    P.write_indexer_cache(cache, key, torch.tensor(slots).long(), ue8m0=ue8m0, **how)
     assert torch.equal(cache.view(6, -1), want)
 
 
@@ -102,6 +104,35 @@ def test_packed_mla_row_is_fp8_ds_mla(slots):
             want[slot, 528:] = as_bytes(rope[i])
     P.write_mla_cache(cache, latent, rope, torch.tensor(slots).long())
     assert torch.equal(cache.view(24, 656), want)
+
+
+@pytest.mark.parametrize("name, top", [("GAUDI2", 240), ("GAUDI3", 448)])
+def test_fp8_reaches_only_what_the_gaudi_can_hold(name, top):
+    new, slots = torch.randn(2, 128) * 1e3, torch.tensor([0, 1])
+    kv, index = P.allocate_kv_cache(1, 2, 1, 128, dtype=FP8), P.allocate_indexer_cache(1, 2)
+    packed, plain = (P.allocate_mla_cache(1, 2, 128, 128, dtype=t) for t in (torch.uint8, FP8))
+
+    def write():
+        P.write_kv_cache(kv, new[:, None], new[:, None], slots)
+        P.write_indexer_cache(index, new, slots)
+        P.write_mla_cache(packed, new, new, slots)
+        P.write_mla_cache(plain, new, new, slots, cache_scale=torch.tensor(1.0))
+
+    with gaudi_stand_in.bridge(name=name):
+        torch.compile(write, backend="eager", fullgraph=True)()
+    for codes in (kv.key, kv.value, index.flatten()[:256], packed[..., :128], plain):
+        assert codes.view(FP8).float().abs().max() == top
+    assert_close(kv.key[0, :, 0].float() * kv.key_scale[0], new, rtol=1 / 16, atol=1)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_on_gaudi_a_copy_is_launched_and_a_swap_is_waited_for(lazy):
+    pools, pairs, step = (layers(3), layers(3)), torch.tensor([[0, 1]]), ["mark_step"] * lazy
+    with gaudi_stand_in.bridge(lazy) as seen:
+        P.copy_blocks(pools[0], pairs)
+        assert seen.events == step
+        P.swap_blocks(*pools, pairs)
+        assert seen.events == [*step, *step, "synchronize"]
 
 
 def test_fp8_mla_row_saturates():

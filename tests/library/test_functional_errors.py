@@ -113,6 +113,7 @@ MISTAKES = [
     (P.sparse_indexer, "out", torch.Tensor.float),
     (P.sparse_indexer, "fp8_dtype", torch.int8),
     (P.sparse_indexer, "chunk_size", 0),
+    (P.sparse_indexer, "quant_block_size", 0),
     (P.plan_context_chunk, "rank", 2),
     (P.plan_context_chunk, "starts", [1]),
     (P.plan_context_chunk, "rank_lens", [[1, -1]]),

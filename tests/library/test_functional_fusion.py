@@ -12,7 +12,10 @@ from torch.fx.experimental import _config as shapes
 from torch.utils._pytree import tree_leaves
 
 import compile_paged
+from compile_paged import compiler
 from compile_paged import functional as P
+from compile_paged.ir.expr import TRUE
+from compile_paged.options import parse
 
 FP8, PAGE, POOL, LATENT, ROPE = torch.float8_e4m3fn, 16, 37, 256, 24
 ROW_FORMATS = {"float": torch.float32, "fp8": FP8, "packed": torch.uint8}
@@ -155,6 +158,7 @@ def sparse_mla_attention(size, rows, layout):
     mixed={"layout": "packed", "ue8m0": True},
     speculative={"layout": "speculative"},
     two_scales={"layout": "decode", "head_size": 256},
+    small_groups={"layout": "decode", "quant_block_size": 16},
 )
 def sparse_indexer(size, layout, head_size=64, **how):
     def select(*args, **how):
@@ -162,8 +166,10 @@ def sparse_indexer(size, layout, head_size=64, **how):
         chosen.copy_(chosen.sort().values)  # the order is free
 
     q, table, lens, options = batch(size, layout, 6, head_size)
-    cache, tokens = P.allocate_indexer_cache(POOL, PAGE, head_size), q.shape[:-2].numel()
-    P.write_indexer_cache(cache, torch.randn(POOL * PAGE, head_size), torch.arange(POOL * PAGE))
+    groups = {"quant_block_size": how.get("quant_block_size", 128)}
+    cache, tokens = P.allocate_indexer_cache(POOL, PAGE, head_size, **groups), q.shape[:-2].numel()
+    history = torch.randn(POOL * PAGE, head_size)
+    P.write_indexer_cache(cache, history, torch.arange(POOL * PAGE), **groups)
     # Positive weights on six heads make ties at zero rare among the best.
     new = q.to(FP8), torch.rand(tokens, 6), torch.randn(tokens, head_size)
     out = torch.full((23, 12), 7, dtype=torch.int32)
@@ -232,6 +238,45 @@ def test_one_dynamic_graph_serves_every_batch(name):
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_equals_eager(compiled, function, *build(1)[1:])
     assert {match.kind for match in report.matches} == kinds and not report.misses
+
+
+@pytest.mark.parametrize("size", [1, 1024, 1025])
+def test_the_supported_head_sizes_are_those_that_fuse(size):
+    cache = P.KVCache(*torch.randn(2, POOL, PAGE, 2, size))
+    q, table, lens, _ = batch(0, "decode", 4, size)
+    report = harness.check(P.paged_attention, q, cache, table, lens, target="reference")
+    assert ("attention" in harness.kinds(report)) == (size in P.supported_head_sizes())
+
+
+def fused_steps(function, *args):
+    """The steps of each fused op in the function's graph."""
+    found = []
+
+    def backend(gm, inputs):
+        done = compiler.rewrite(gm, inputs, parse(None, {"target": "reference"}))
+        found.extend(fusion.steps for fusion in done.fusions)
+        return gm.forward
+
+    torch.compile(function, backend=backend, fullgraph=True)(*args)
+    return found
+
+
+@pytest.mark.parametrize("name", ["write_kv_cache-fp8", "write_mla_cache-packed"])
+def test_a_padded_write_is_one_masked_launch(name):
+    function, args, _ = CASES[name][0](0)
+    ((step,),) = fused_steps(function, *args)
+    assert all(nest.valid is not TRUE and not nest.coupled for nest in step.nests)
+
+
+@pytest.mark.parametrize("filler", ["another value", "its own value"])
+def test_padding_rows_that_do_change_the_cache_are_written(filler):
+    def write(cache, new, slots, spare):
+        source = torch.where(slots >= 0, torch.arange(len(slots)), spare)
+        real, at = slots[source, None] >= 0, slots[source].clamp(min=0)
+        cache[at] = torch.where(real, new[source], 7.0 if filler == "another value" else new)
+
+    args = torch.zeros(9, 4), torch.randn(3, 4), torch.tensor([5, -1, 2]), torch.tensor(1)
+    assert harness.kinds(harness.check(write, *args, target="reference")) == ["cache_write"]
 
 
 def test_the_manual_example_runs_and_fuses():

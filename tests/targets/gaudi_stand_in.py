@@ -60,7 +60,11 @@ def bridge(lazy=False, name="GAUDI3"):
         "": {},
         ".torch": {},
         ".torch.core": {"mark_step": lambda: seen.events.append("mark_step")},
-        ".torch.hpu": {"wrap_in_hpu_graph": wrap_in_hpu_graph, "get_device_name": lambda: name},
+        ".torch.hpu": {
+            "wrap_in_hpu_graph": wrap_in_hpu_graph,
+            "get_device_name": lambda: name,
+            "synchronize": lambda: seen.events.append("synchronize"),
+        },
         ".torch.utils": {},
         ".torch.utils.internal": {"is_lazy": lambda: lazy},
     }

@@ -1,0 +1,38 @@
+"""Writes that skip padding tokens with no shape that depends on data."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from compile_paged.ir import scalar, spec
+from compile_paged.ir.expr import FALSE, TRUE, Expr, find, load, var
+from compile_paged.ir.spec import Store
+
+
+def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], Store, Expr]:
+    """`write(where(real(r), r, a))` for every row r is `write(r)` for the real rows.
+
+    Here `write(i)` stores row i if it is real, and else puts back what is there. A padding row
+    therefore repeats the write of row a, or changes nothing.
+    """
+    for choice in find("where", store.address) if valid is TRUE else ():
+        real, row, other = choice.args
+        if row not in axes or real.free != {row} or other.free:
+            continue
+        rest = _substituted(store, choice, var("source", row.extent))
+        if row in rest.address.free | rest.value.free:
+            continue
+        own = _substituted(store, choice, row)
+        if scalar.substitute(own.value, {real: FALSE}) is _contents(own, real):
+            value = scalar.substitute(own.value, {real: TRUE})
+            return axes, dataclasses.replace(own, value=value), real
+    return axes, store, valid
+
+
+def _substituted(store: Store, old: Expr, new: Expr) -> Store:
+    return spec.map_expressions(store, scalar.transform({old: new}.get))
+
+
+def _contents(store: Store, real: Expr) -> Expr:
+    """What is at the address of a row that is not real."""
+    return load(store.buffer, scalar.substitute(store.address, {real: FALSE}), store.dtype)
