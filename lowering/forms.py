@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
+
+import sympy
+import torch
+from sympy.logic.boolalg import BooleanAtom
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr, const, depends, find
@@ -55,30 +61,55 @@ def without_runs(step: T) -> T:
 def is_normalised(step: spec.Attention) -> bool:
     """Whether the outputs need only the softmax-weighted values, and whether any key is live.
 
-    Then MIXED may hold the weighted values, and the sum 1, or both 0 for a row with no key.
+    They do if `f(peak, sum, mixed)` is `f(0, 1, mixed / sum)` for a finite peak. A kernel may then
+    give those, or `(-inf, 0, 0)` for a row with no key.
     """
-    total = spec.sum_slot(0)
-    slots = (spec.PEAK, spec.MIXED, total)
+    if step.sums != (scalar.F1,) or step.value is None or not all(s.columns for s in step.outputs):
+        return False
+    peak, mixed = sympy.symbols("peak mixed", real=True)
+    total = 1 + sympy.Symbol("others", nonnegative=True)  # the best key alone weighs one
+    slots = (spec.PEAK, spec.sum_slot(0), spec.MIXED)
+    given, normal = (
+        [_over_reals(s.value, dict(zip(slots, values, strict=True))) for s in step.outputs]
+        for values in ((peak, total, mixed), (sympy.S.Zero, sympy.S.One, mixed / total))
+    )
+    return all(sympy.expand(a - b) == 0 for a, b in zip(given, normal, strict=True))
 
-    def linear(e: Expr) -> bool:
-        varying = [a for a in e.args if depends(a, slots)]
-        return e is spec.MIXED or (e.op == "mul" and len(varying) == 1 and linear(varying[0]))
 
-    def homogeneous(e: Expr) -> bool:
-        if e.op == "truediv" and e.args[1] is total:
-            return linear(e.args[0])
-        if e.op in ("eq", "ne") and e.args == (total, scalar.F0):
-            return True
-        return e not in slots and all(homogeneous(a) for a in e.args if depends(a, slots))
+_REAL: dict[str, Callable[..., sympy.Basic]] = {
+    **{"add": sympy.Add, "mul": sympy.Mul, "truediv": operator.truediv, "neg": operator.neg},
+    **{"exp": sympy.exp, "log": sympy.log, "abs": sympy.Abs, "max": sympy.Max},
+    **{"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "ge": sympy.Ge},
+}
+_LOWEST = torch.finfo(torch.float32).min
 
-    is_softmax = step.sums == (scalar.F1,) and step.value is not None
-    return is_softmax and all(s.columns and homogeneous(s.value) for s in step.outputs)
+
+def _over_reals(e: Expr, slots: Mapping[Expr, sympy.Basic]) -> sympy.Basic:
+    """`e` for SymPy. What it is not told the meaning of is equal only to itself."""
+    if e in slots:
+        return slots[e]
+    if e.op == "const" and e.is_float and e.attr == e.attr:
+        return sympy.Rational(e.attr) if math.isfinite(e.attr) else sympy.sympify(e.attr)
+    if not depends(e, slots):
+        return sympy.Symbol(f"x{id(e)}", real=True)
+    args = [_over_reals(a, slots) for a in e.args]
+    if e.op == "max" and e.args[1] is const(_LOWEST):  # which every finite float32 reaches
+        return args[0]
+    if e.op == "where" and isinstance(args[0], BooleanAtom):
+        return args[1] if args[0] else args[2]
+    value = _REAL[e.op](*args) if e.op in _REAL else None
+    if isinstance(value, (sympy.Expr, BooleanAtom)):
+        return value
+    return sympy.Symbol(f"{e.op} {e.dtype} {args}", real=True)
 
 
 def factor(e: Expr, term: Expr) -> Expr | None:
     """The f for which `e` is `f * term`, up to rounding. It reads none of `term`'s slots."""
     if e is term:
         return scalar.F1
+    if e.op == "neg":
+        inner = factor(e.args[0], term)
+        return inner and scalar.floating("neg", inner)
     if e.op not in ("mul", "truediv"):
         return None
     for own, other in (e.args, e.args[::-1])[: 2 if e.op == "mul" else 1]:

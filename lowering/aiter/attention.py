@@ -31,6 +31,8 @@ from compile_paged.lowering.aiter.staging import (
 
 MAX_GROUP = 128  # query heads to a KV head: one tile holds them all
 SPARSE_TILE = 16
+# Its MLA holds a page of latents in LDS, and before that the queries of up to 64 heads.
+LDS_BYTES, MLA_TILE_HEADS = 64 << 10, 64  # all that gfx942 has
 
 
 def plan(step: spec.Attention) -> Plan:
@@ -84,7 +86,7 @@ def _finish(
     """
     assert step.feature is not None
     rows, mixed = (*step.batch, *step.rows), out[(*at, step.feature)]
-    slots = {spec.MIXED: mixed, spec.sum_slot(0): scalar.F1}
+    slots = {spec.PEAK: scalar.F0, spec.sum_slot(0): scalar.F1, spec.MIXED: mixed}
     outputs = spec.map_expressions(step.outputs, scalar.transform(slots.get))
     each = var("each", step.feature.extent)
     largest = scalar.reduce("max", each, scalar.floating("abs", out[(*at, each)]))
@@ -227,12 +229,18 @@ def _latent(step: spec.Attention) -> tuple[spec.Attention, int, int, float]:
 
 def _mla(plan: Plan, step: spec.Attention) -> None:
     decode, prefill = library.op("mla_decode_fwd"), library.op("mla_prefill_fwd")
-    (joined, rank, rope, scale), paging = _latent(step), Paging.of(step)
+    joined, rank, rope, scale = _latent(step)
+    tile = LDS_BYTES // (rank * step.operands.itemsize)
+    paging = Paging.of(step, most=tile)
     cache, page = paging.cache(joined.dots[0].k, [], joined.dots[0].axis)
     cache = dataclasses.replace(cache, shape=(*cache.shape[:3], const(rank + rope)))
     token, kv_heads, group = _axes(step, page)
     require(step.lo is ZERO and not step.runs, "its MLA has no window and no packed batch")
     require(not kv_heads, "its MLA has one KV head")
+    require(
+        algebra.at_most(algebra.minimum(scalar.count(group), MLA_TILE_HEADS), tile),
+        f"its tile of queries would need more than {LDS_BYTES >> 10} KiB of LDS",
+    )
     requests = layouts.stage_requests(plan, step, paging, page, token, None)
     shape, at = (requests.tokens, scalar.count(group)), (requests.row, position(group))
     q, out = plan.array(step.operands, *shape, rank + rope), plan.array(FLOAT, *shape, rank)
@@ -273,13 +281,13 @@ def _sparse_mla(plan: Plan, step: spec.Attention) -> None:
     tokens = [v for v in (*joined.batch, *joined.rows) if v not in heads]
     count, at = scalar.count(tokens), (position(tokens), position(heads))
     padded = algebra.mul(algebra.div(algebra.add(scalar.count(heads), 15), 16), 16)
-    q = plan.array(step.operands, count, padded, width, fill=0)
+    q = plan.array(step.operands, count, padded, width)  # heads that are padding meet no other
     out = plan.array(FLOAT, count, padded, rank)
-    slots = plan.array(torch.int32, count, step.key.extent, fill=-1)
+    slots = plan.array(torch.int32, count, step.key.extent)
     starts = plan.array(torch.int32, algebra.add(count, 1))
     edge = var("edge", starts.shape[0])
     plan.scatter(
-        nest([*tokens, step.key], slots.store([at[0], step.key], slot), valid=live),
+        *slots.either([*tokens, step.key], [at[0], step.key], live, slot, const(-1)),
         nest([edge], starts.store([edge], edge)),
     )
     _stage_queries(plan, joined, q, at)

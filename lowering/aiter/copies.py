@@ -1,15 +1,14 @@
-"""Cache writes, block copies and swaps: stores that move whole rows unchanged."""
+"""Cache writes and swaps: stores that move whole rows unchanged."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Expr, find
+from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Expr, const, find
 from compile_paged.lowering.aiter import library
 from compile_paged.lowering.aiter.staging import (
     Frame,
@@ -74,10 +73,10 @@ def ends(store: spec.Store) -> tuple[Run, Run]:
     )
 
 
-def stage_slots(plan: Plan, part: spec.Nest, slot: Expr) -> Staged:
+def stage_slots(plan: Plan, rows: tuple[Expr, ...], slot: Expr, valid: Expr) -> Staged:
     """A user's negative slot has wrapped by now, so -1 marks only the rows to skip."""
-    slots = plan.array(INT, scalar.count(part.rows), fill=None if part.valid is TRUE else -1)
-    plan.scatter(nest(part.rows, slots.store([position(part.rows)], slot), valid=part.valid))
+    slots = plan.array(INT, scalar.count(rows))
+    plan.scatter(*slots.either(rows, [position(rows)], valid, slot, const(-1)))
     return slots
 
 
@@ -88,13 +87,19 @@ def write(plan: Plan, part: spec.Nest) -> None:
     require(first.moving is second.moving, "its two caches take the same slots")
     if algebra.add(second.offset, second.width) is first.offset:
         (second, other), (first, one) = pairs
-    sources, unit = (one.matrix(part.rows), other.matrix(part.rows)), plan.array(FLOAT, 1, fill=1)
+    sources, unit = (one.matrix(part.rows), other.matrix(part.rows)), plan.array(FLOAT, 1)
+    plan.scatter(nest((), unit.store([ZERO], scalar.F1)))
     if first.buffer is second.buffer and algebra.add(first.offset, first.width) is second.offset:
         concatenate, pitch = (
             library.op("concat_and_cache_mla"),
             algebra.add(first.width, second.width),
         )
-        slots = stage_slots(plan, part, first.slot(pitch))
+        # One thread moves eight elements of RoPE, and there are only those that the latent needs.
+        require(
+            algebra.at_most(second.width, algebra.minimum(first.width, 1024)),
+            "it would drop the end of a RoPE part that is wider than the latent",
+        )
+        slots = stage_slots(plan, part.rows, first.slot(pitch), part.valid)
         cache = dataclasses.replace(first, width=pitch).rows(pitch)
 
         @plan.call("concat_and_cache_mla")
@@ -106,7 +111,7 @@ def write(plan: Plan, part: spec.Nest) -> None:
     require(first.width is second.width, "keys and values have different head sizes")
     store, slots = (
         library.op("reshape_and_cache_flash"),
-        stage_slots(plan, part, first.slot(first.width)),
+        stage_slots(plan, part.rows, first.slot(first.width), part.valid),
     )
 
     @plan.call("reshape_and_cache_flash")
@@ -126,43 +131,31 @@ def moves_blocks(step: spec.Scatter) -> bool:
 
 
 def move_blocks(plan: Plan, parts: list[spec.Nest]) -> None:
-    """Both ops wait for the device, so under a CUDA graph our own kernel runs instead."""
+    """It takes its pairs on the host, so under a CUDA graph our own kernel runs instead."""
     require(
         all(p.valid is TRUE and p.sequence is None for p in parts), "it copies all pairs at once"
     )
     require(len({p.rows for p in parts}) == 1, "it takes one list of pairs")
     rows, pairs = parts[0].rows, [ends(store) for part in parts for store in part.stores]
+    written = {new.buffer for new, _ in pairs}
+    require(
+        not any(old.buffer in written for _, old in pairs),
+        "its `copy_blocks` cannot be called: the schema takes tensors, and the C++ behind it lists",
+    )
     mappings = {(old.slot(new.width), new.slot(new.width)) for new, old in pairs}
     require(len(mappings) == 1, "it takes one list of pairs, for caches with no gaps")
-    in_place = {(new.buffer, new.offset) == (old.buffer, old.offset) for new, old in pairs}
-    written = {new.buffer for new, _ in pairs}
-    is_swap = not any(old.buffer in written for _, old in pairs)
-    require(in_place == {True} or is_swap, "it copies within each cache, or from others")
-    name = "swap_blocks" if is_swap else "copy_blocks"
-    move, mapping = library.op(name), plan.array(INT, scalar.count(rows), 2)
+    swap, mapping = library.op("swap_blocks"), plan.array(INT, scalar.count(rows), 2)
     source, target = mappings.pop()
     pair = position(rows)
     plan.scatter(
         nest(rows, mapping.store([pair, ZERO], source), mapping.store([pair, ONE], target))
     )
-    alike = defaultdict(list)
-    for new, _old in pairs:
-        alike[new.dtype, new.width].append(new.rows(new.width))
 
-    @plan.call(name)
+    @plan.call("swap_blocks")
     def _(frame: Frame) -> bool:
         if frame[mapping].is_cuda and torch.cuda.is_current_stream_capturing():
             return False
         listed = frame[mapping].cpu()
-        if is_swap:
-            for new, old in pairs:
-                move(frame[old.rows(old.width)], frame[new.rows(new.width)], listed)
-            return True
-        if torch.isin(
-            listed[:, 0], listed[:, 1]
-        ).any():  # its pairs run in parallel, and would race
-            return False
-        for views in alike.values():
-            caches, half = [frame[x] for x in views], (len(views) + 1) // 2
-            move(caches[:half], caches[-half:], frame[mapping])  # an odd one is copied twice
+        for new, old in pairs:
+            swap(frame[old.rows(old.width)], frame[new.rows(new.width)], listed)
         return True

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, const, var, walk
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, const, find, var, walk
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter.staging import (
     Plan,
     Staged,
     View,
+    count_of,
     is_power_of_two,
     nest,
     position,
@@ -33,10 +34,12 @@ class Paging:
     offset: Expr
 
     @staticmethod
-    def of(step: spec.Tiled) -> Paging:
+    def of(step: spec.Tiled, most: int | None = None) -> Paging:
+        """Pages of more than `most` keys are taken in parts, as pages of that size."""
         size = forms.page_size(step) or 1
         require(size > 1, "the keys are not read in pages through a block table")
         require(is_power_of_two(size), f"pages must be a power of two from 16, not {size}")
+        size = min(size, most or size)
         blocks = algebra.div(algebra.add(step.key.extent, size - 1), size)
         return Paging(step.key, size, var("block", blocks), var("offset", const(size)))
 
@@ -57,13 +60,14 @@ class Paging:
         strides, rest = strides_of(self.split(e.args[1]), axes, "a page of the cache")
         require(strides[-1] is ONE, "a head's features are not adjacent in the cache")
         offset, moving = static_part(rest)
-        pages = [a for monomial in algebra.terms(moving) for a in monomial if not a.static]
-        require(len(pages) == 1, "pages are not chosen by one table entry")
-        strides.insert(0, algebra.coefficient(moving, pages[0])[0])
+        require(find("load", moving), "pages are not chosen by a table")
+        strides.insert(0, algebra.common_stride([moving]))
         strides[2] = strides[2] if heads else axis.extent
-        require(algebra.nonnegative(pages[0]), "the cache is addressed backwards")
+        page = count_of(moving, strides[0], "pages are not evenly spaced")
+        is_short = page.op != "sum" or algebra.at_most(axis.extent, strides[0])  # for int32
+        require(is_short, "pages are not evenly spaced")
         shape = (None, *(v.extent for v in axes))
-        return View(e.args[0], e.dtype, offset, shape, tuple(strides)), pages[0]
+        return View(e.args[0], e.dtype, offset, shape, tuple(strides)), page
 
 
 def window(step: spec.Tiled) -> int | None:
@@ -135,12 +139,14 @@ def stage_requests(
     lo, hi = at(step.lo, first), at(step.hi, last)
     lengths = plan.array(torch.int32, count)
     blocks = algebra.add(algebra.div(algebra.add(step.key.extent, longest), paging.size), 1)
-    table = plan.array(torch.int32, count, blocks, fill=0)
+    table, block = plan.array(torch.int32, count, blocks), var("block", blocks)
     is_read = scalar.all_of(paging.overlaps(lo, hi), scalar.compare("ge", rows, ONE))
-    entry = table.store([request, paging.block], at(page, first))
+    entries = table.either(
+        [*variables, paging.block], [request, paging.block], is_read, at(page, first), ZERO
+    )
     plan.scatter(
         nest(variables, lengths.store([request], length)),
-        nest([*variables, paging.block], entry, valid=is_read),
+        *forms.substituted(entries, {paging.block: block}),
     )
     assumed = algebra.add(lengths[request], token, algebra.sub(1, after))
     is_standard = scalar.all_of(

@@ -22,7 +22,7 @@ _TRITON: dict[str, tuple[str, str | None]] = {
     "mla_decode_fwd": ("attention.mla", "may lack it"),
     "mla_prefill_fwd": ("attention.mla", "may lack it"),
     "fp8_mqa_logits": ("attention.fp8_mqa_logits", "may write out of bounds"),
-    "deepgemm_fp8_paged_mqa_logits_stage1": ("attention.pa_mqa_logits", "may mask keys wrongly"),
+    "deepgemm_fp8_paged_mqa_logits": ("attention.pa_mqa_logits", "may mask keys wrongly"),
     "gather_kv_b_proj": ("gather_kv_b_proj", "may lack it"),
 }
 _HOW = "build it against ROCm from https://github.com/ROCm/aiter (PyPI's `aiter` is unrelated)"

@@ -25,6 +25,7 @@ from compile_paged.lowering.aiter.staging import (
 WIDTH = 128  # features, under one scale
 SPARE_VISITS = 256  # part-filled pages that a gather allows for; rows beyond are redone
 _LAYOUT = f"its packed pages hold {WIDTH} FP8 values for each token, then their scales"
+_SCALE = "its scale is a key's largest magnitude, from 1e-4, over FP8's; perhaps rounded to `ue8m0`"
 
 
 def _pages(run: Run) -> tuple[View, Expr, Expr, int]:
@@ -75,15 +76,17 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
     largest = scalar.reduce(
         "max", each, scalar.floating("abs", scalar.substitute(key, {column: each}))
     )
-    least = scalar.floating("truediv", scalar.floating("max", largest, const(1e-4)), top)
-    exponent = scalar.floating("ceil", scalar.floating("log2", least))
-    require(
-        each.op == "var"
-        and each.extent is column.extent
-        and scale
-        in (scalar.floating("exp2", exponent), scalar.floating("pow", const(2.0), exponent)),
-        "it multiplies by the scale's reciprocal, which is exact only for the `ue8m0` formula",
-    )
+    require(each.op == "var" and each.extent is column.extent, _SCALE)
+    peak = scalar.floating("max", largest, const(1e-4))
+    theirs = scalar.floating("truediv", peak, top)
+    # On a GPU, eager divides by a constant as a product with its reciprocal.
+    formulas = [theirs, scalar.floating("mul", peak, _reciprocal(top))]
+    is_rounded = scale not in formulas
+    if is_rounded:
+        exponents = [scalar.floating("ceil", scalar.floating("log2", x)) for x in formulas]
+        theirs = scalar.floating("exp2", exponents[0])
+        powers = [scalar.floating("pow", const(2.0), x) for x in exponents]
+        require(scale in (*powers, *(scalar.floating("exp2", x) for x in exponents)), _SCALE)
     start = algebra.add(run.offset, algebra.mul(page, size * (WIDTH + 4)), size * WIDTH)
     start = algebra.add(start, algebra.mul(place, 4))
     require(scales in _scale_stores(scale, run.buffer, start, scales), _LAYOUT)
@@ -92,17 +95,30 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
         keys.strides[0] is const(WIDTH) and key.dtype.itemsize > 1, "its keys are contiguous floats"
     )
 
-    # Its maximum ignores NaN, so rows that are not finite are left to our own kernel.
-    slot = algebra.add(algebra.mul(page, size), place)
-    is_finite = scalar.compare("lt", largest, const(math.inf))
-    slots = copies.stage_slots(plan, part, scalar.where(is_finite, slot, const(-1)))
+    # Its maximum ignores NaN, and it multiplies by the scale's reciprocal, which may round a code
+    # the other way. Rows whose bytes would differ are left to our own kernel.
+    agrees = scalar.all_of(
+        scalar.compare("lt", largest, const(math.inf)), scalar.compare("eq", scale, theirs)
+    )
+    if not is_rounded:
+        their_code = scalar.cast(scalar.floating("mul", key, _reciprocal(theirs)), code.dtype)
+        is_same = scalar.cast(scalar.compare("eq", code, their_code), FLOAT)
+        all_same = scalar.reduce("min", column, is_same)
+        agrees = scalar.all_of(agrees, scalar.compare("eq", all_same, scalar.F1))
+    slot = scalar.where(agrees, algebra.add(algebra.mul(page, size), place), const(-1))
+    slots = copies.stage_slots(plan, part.rows, slot, part.valid)
 
     @plan.call("indexer_k_quant_and_cache")
     def _(frame: Frame) -> None:
-        write(frame[keys], frame[cache].view(code.dtype), frame[slots], WIDTH, "ue8m0")
+        pages, scale_format = frame[cache].view(code.dtype), "ue8m0" if is_rounded else ""
+        write(frame[keys], pages, frame[slots], WIDTH, scale_format)
 
     is_left = scalar.all_of(part.valid, scalar.compare("lt", slots[position(part.rows)], ZERO))
     plan.scatter(dataclasses.replace(part, valid=is_left))
+
+
+def _reciprocal(x: Expr) -> Expr:
+    return scalar.floating("truediv", scalar.F1, x)
 
 
 def gather(plan: Plan, part: spec.Nest) -> None:

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from compile_paged import lowering
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, buffer, find, load, size
+from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, buffer, find, load, size
 from compile_paged.ir.formula import describe
 from compile_paged.lowering.reference.grid import memory
+
+MAX_OFFSET = 2**31 - 1  # AMD's buffer loads take 32-bit offsets, in bytes
 
 
 class Unfit(Exception):
@@ -73,7 +75,6 @@ class Staged:
 
     buffer: Expr
     shape: tuple[Expr, ...]
-    fill: float | None
 
     def __getitem__(self, index: Expr | tuple[Expr, ...]) -> Expr:
         index = index if isinstance(index, tuple) else (index,)
@@ -82,6 +83,15 @@ class Staged:
     def store(self, index: Sequence[Expr], value: Expr, *columns: Expr) -> spec.Store:
         dtype, address = self.buffer.dtype, algebra.flatten(index, self.shape)
         return spec.Store(self.buffer, dtype, address, scalar.cast(value, dtype), columns)
+
+    def either(
+        self, rows: Sequence[Expr], index: Sequence[Expr], valid: Expr, value: Expr, other: Expr
+    ) -> tuple[spec.Nest, spec.Nest]:
+        """Unlike a `where`, this checks `value`'s indices only at the rows that are `valid`."""
+        return (
+            nest(rows, self.store(index, value), valid=valid),
+            nest(rows, self.store(index, other), valid=scalar.negate(valid)),
+        )
 
 
 @dataclass(frozen=True)
@@ -140,13 +150,19 @@ class Plan:
         self._buffers = 1 + max(e.attr for e in find("buffer", *roots))
         self._sizes = 1 + max((e.attr[0] for e in find("size", *roots)), default=-1)
 
-    def array(self, dtype: torch.dtype, *shape: Expr | int, fill: float | None = None) -> Staged:
+    def array(self, dtype: torch.dtype, *shape: Expr | int) -> Staged:
         name = buffer(self._buffers + len(self._arrays), dtype)
-        self._arrays.append(Staged(name, tuple(map(algebra.lift, shape)), fill))
+        self._arrays.append(Staged(name, tuple(map(algebra.lift, shape))))
         return self._arrays[-1]
 
     def scatter(self, *nests: spec.Nest) -> None:
-        self.phases.append(spec.Scatter(nests))
+        """The nests join the launch before them, if neither reads what the other writes."""
+        nests = tuple(n for n in nests if n.valid is not FALSE)
+        last = self.phases[-1] if self.phases else None
+        if isinstance(last, spec.Scatter) and not _meet(last.nests, nests):
+            self.phases[-1] = spec.Scatter(last.nests + nests)
+        else:
+            self.phases.append(spec.Scatter(nests))
 
     def call(self, name: str) -> Callable[[Callable[[Frame], bool | None]], None]:
         return lambda run: self.phases.append(Call(name, run))
@@ -167,7 +183,7 @@ class Plan:
             yield sizes
             return
         rows, row_bytes = (scalar.evaluate(e, sizes) for e in self._chunks)
-        most = max(workspace // row_bytes, 1)
+        most = max(min(workspace, MAX_OFFSET) // row_bytes, 1)
         for first in range(0, rows, most):
             yield (*sizes[: self._sizes], first, min(most, rows - first))
 
@@ -181,8 +197,7 @@ class Plan:
 
         def allocate(array: Staged, sizes: tuple[int, ...]) -> Tensor:
             shape = [scalar.evaluate(n, sizes) for n in array.shape]
-            made = torch.empty(shape, dtype=array.buffer.dtype, device=device)
-            return made if array.fill is None else made.fill_(array.fill)
+            return torch.empty(shape, dtype=array.buffer.dtype, device=device)
 
         def kernel(buffers: Sequence[Tensor], sizes: tuple[int, ...]) -> None:
             if not scalar.evaluate(scalar.count(self.needs), sizes):
@@ -197,6 +212,15 @@ class Plan:
                         return whole(buffers, sizes)
 
         return kernel
+
+
+def _meet(some: tuple[spec.Nest, ...], others: tuple[spec.Nest, ...]) -> bool:
+    return any(
+        store.buffer in find("buffer", *spec.expressions(touching))
+        for writing, touching in ((some, others), (others, some))
+        for part in writing
+        for store in part.stores
+    )
 
 
 def nest(rows: Sequence[Expr], *stores: spec.Store, valid: Expr = TRUE) -> spec.Nest:

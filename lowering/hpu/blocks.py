@@ -129,7 +129,11 @@ def _merge_normalised(
     owners = torch.where(groups < requests, groups, -1)
     share = adjust(peak.reshape(shape), total.reshape(shape), owners, requests, shape)
     share = torch.where(total == 0, 0.0, share.view(total.shape))
-    return {
-        spec.MIXED: _summed(parts[spec.MIXED] * share[..., None], groups, requests),
-        spec.sum_slot(0): (_summed(total, groups, requests) != 0).float(),
-    }
+    mixed = _summed(parts[spec.MIXED] * share[..., None], groups, requests)
+    return normalised(mixed, _summed(total, groups, requests) != 0)
+
+
+def normalised(mixed: Tensor, any_live: Tensor) -> Slots:
+    """The slots of a step that `forms.is_normalised`, from its softmax-weighted values."""
+    peak = torch.where(any_live, 0.0, -torch.inf)
+    return {spec.PEAK: peak, spec.sum_slot(0): any_live.float(), spec.MIXED: mixed}

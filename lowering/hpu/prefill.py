@@ -12,7 +12,7 @@ from compile_paged.ir.expr import Expr
 from compile_paged.lowering import forms
 from compile_paged.lowering.aten import attention
 from compile_paged.lowering.aten.grid import Grid
-from compile_paged.lowering.hpu import bridge
+from compile_paged.lowering.hpu import blocks, bridge
 
 
 def _scale(step: spec.Attention) -> float | None:
@@ -50,5 +50,5 @@ def attend(step: spec.Attention, grid: Grid) -> None:
     bias = matrices(keys, bias, *step.rows, step.key)
     mixed = sdpa(q, k, v, bias, 0.0, scale, False, False, "none", None, "left")[0]
     mixed = mixed.float().view(grid.shape((*rows.axes, step.feature)))
-    slots = {spec.MIXED: torch.where(any_live[..., None], mixed, 0.0)}
-    attention.finish(step, rows, slots | {spec.sum_slot(0): any_live.float()})
+    mixed = torch.where(any_live[..., None], mixed, 0.0)
+    attention.finish(step, rows, blocks.normalised(mixed, any_live))

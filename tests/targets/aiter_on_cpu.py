@@ -1,7 +1,8 @@
 """AITER without an AMD GPU.
 
-Its Triton ops are its own code, in Triton's interpreter. Its HIP ops cannot run, so each is a
-stand-in that binds its arguments to the real signature and then follows the documented contract.
+Its Triton ops are its own code, in Triton's interpreter, behind checks of what only a GPU would
+refuse. Its HIP ops cannot run, so each is registered with PyTorch under the schema that AITER
+gives it, and does what its C++ does.
 """
 
 import ast
@@ -13,6 +14,7 @@ import inspect
 import os
 import sys
 import types
+import typing
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -47,17 +49,16 @@ def reshape_and_cache_flash(
 def concat_and_cache_mla(kv_c, k_pe, kv_cache, slot_mapping, kv_cache_dtype, scale):
     assert kv_cache_dtype == "auto" and slot_mapping.dtype == torch.int64
     kept, size = slot_mapping >= 0, kv_cache.shape[1]
+    assert kv_cache.shape[2] == kv_c.shape[1] + k_pe.shape[1]
+    if kv_c.shape[1] % 8 == k_pe.shape[1] % 8 == 0:  # RoPE has only the latent's threads
+        k_pe = k_pe[:, : min(kv_c.shape[1], 1024)]
     rows = torch.cat([kv_c, k_pe], 1)[kept]
-    kv_cache[slot_mapping[kept] // size, slot_mapping[kept] % size] = rows
+    kv_cache[slot_mapping[kept] // size, slot_mapping[kept] % size, : rows.shape[1]] = rows
 
 
 def copy_blocks(key_caches, value_caches, block_mapping):
-    """One of the orders in which the real pairs may race."""
-    assert len(key_caches) == len(value_caches) and block_mapping.dtype == torch.int64
-    for cache in key_caches + value_caches:
-        assert cache.is_contiguous() and cache[0].nbytes == key_caches[0][0].nbytes
-        for source, target in block_mapping.tolist():
-            cache[target] = cache[source]
+    """The schema lets only tensors through, and the binding behind it takes only lists."""
+    raise TypeError(f"copy_blocks: key_caches needs to be a list, not {type(key_caches)}")
 
 
 def swap_blocks(src, dst, block_mapping):
@@ -74,12 +75,14 @@ def _unpacked(cache):
 
 
 def indexer_k_quant_and_cache(k, kv_cache, slot_mapping, quant_block_size, scale_fmt):
-    assert k.is_contiguous() and quant_block_size == k.shape[1] and scale_fmt == "ue8m0"
+    assert k.is_contiguous() and quant_block_size == k.shape[1] == 128
+    assert slot_mapping.dtype == torch.int64
     values, scales, size = _unpacked(kv_cache)
     fp8 = library.FP8[library.architecture()]
     k, slots = k[slot_mapping >= 0].float(), slot_mapping[slot_mapping >= 0]
     largest = k.nan_to_num(0.0).abs().amax(1).clamp(min=1e-4)
-    scale = (largest / torch.finfo(fp8).max).log2().ceil().exp2()
+    scale = largest / torch.finfo(fp8).max
+    scale = scale.log2().ceil().exp2() if scale_fmt == "ue8m0" else scale
     values[slots // size, slots % size] = (k * (1 / scale)[:, None]).to(fp8).view(torch.uint8)
     scales[slots // size, slots % size] = scale
 
@@ -96,13 +99,26 @@ def cp_gather_indexer_k_quant_cache(kv_cache, dst_k, dst_scale, block_table, cu_
 
 
 def top_k_per_row_prefill(
-    logits, rowStarts, rowEnds, indices, values, numRows, stride0, stride1, k
+    logits, rowStarts, rowEnds, indices, values, numRows, stride0, stride1, k=2048, stable=False
 ):
+    assert stable, "it may take the multi-block kernel, which can deadlock, in any order"
+    assert rowStarts.dtype == rowEnds.dtype == indices.dtype == torch.int32
+    assert indices.shape == (numRows, k) and indices.is_contiguous() and rowEnds.max() <= stride0
     assert (numRows, stride0, stride1) == (len(logits), *logits.stride()) and values is None
     indices.fill_(-1)
     for row, (start, end) in enumerate(zip(rowStarts.tolist(), rowEnds.tolist(), strict=True)):
         best = logits[row, start:end].topk(min(k, end - start)).indices + start
         indices[row, : len(best)] = best.sort().values
+
+
+def top_k_per_row_decode(
+    logits, next_n, seqLens, indices, numRows, stride0, stride1, k=2048, stable=False
+):
+    rows = torch.arange(numRows, dtype=torch.int32)
+    ends = seqLens[rows // next_n] - next_n + rows % next_n + 1
+    top_k_per_row_prefill(
+        logits, 0 * ends, ends, indices, None, numRows, stride0, stride1, k, stable
+    )
 
 
 HIP_OPS = {
@@ -114,17 +130,47 @@ HIP_OPS = {
         indexer_k_quant_and_cache,
         cp_gather_indexer_k_quant_cache,
     ],
-    "topk": [top_k_per_row_prefill],
+    "topk": [top_k_per_row_prefill, top_k_per_row_decode],
 }
 
 
-def _bound_to(definition, stand_in):
-    names, optional = [a.arg for a in definition.args.args], len(definition.args.defaults)
-    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
-    defaults = [empty] * (len(names) - optional) + [None] * optional
-    pairs = zip(names, defaults, strict=True)
-    signature = inspect.Signature([inspect.Parameter(n, kind, default=d) for n, d in pairs])
-    return functools.wraps(stand_in)(lambda *a, **k: stand_in(**signature.bind(*a, **k).arguments))
+def _registered(operators, definition, stand_in):
+    """AITER infers an op's schema from its Python stub, whatever its C++ takes."""
+    definition.decorator_list = []
+    scope = {"torch": torch, "Tensor": torch.Tensor, "Optional": typing.Optional}
+    exec(ast.unparse(definition), scope)
+    schema = torch.library.infer_schema(scope[definition.name], mutates_args="unknown")
+    operators.impl(operators.define(definition.name + schema), stand_in, "CPU")
+    op = getattr(torch.ops.aiter, definition.name)
+    return functools.wraps(stand_in)(lambda *args, **kwargs: op(*args, **kwargs))
+
+
+LDS = {"gfx942": 64 << 10, "gfx950": 160 << 10}
+
+
+def _check_for_gpu(name, arguments):
+    """The limits of the kernels that a GPU would get. The sizes of LDS are Triton's, compiled."""
+    from triton.runtime.errors import OutOfResources
+
+    if name.startswith("mla_"):
+        heads, page = arguments["q"].shape[1], arguments["kv_buffer"].shape[1]
+        tile = max(page, min(heads, 64) if name == "mla_decode_fwd" else 16)
+        needed, limit = 2 * tile * arguments["kv_lora_rank"], LDS[library.architecture()]
+        if needed > limit:
+            raise OutOfResources(needed, limit, "shared memory")
+    if name == "deepgemm_fp8_paged_mqa_logits":  # in Gluon there, and in plain Triton here
+        assert arguments.get("KVBlockSize", 1) == 1, "it takes each table entry for one key"
+        assert arguments["q_fp8"][0, 0].numel() >= 4096, "a thread would have no queries to load"
+        assert arguments["kv_indices"].is_contiguous()
+
+
+def _run(op, *args, **kwargs):
+    _check_for_gpu(op.__name__, inspect.signature(op).bind(*args, **kwargs).arguments)
+    try:
+        return op(*args, **kwargs)
+    except AttributeError as error:  # the paged logits end by asking for their binary's hash
+        if error.name != "hash":
+            raise
 
 
 def _module(name, path=None, **contents):
@@ -172,7 +218,7 @@ def installed(root, arch="gfx950"):
 
     def counted(op, *args, **kwargs):
         calls[op.__name__] += 1
-        return op(*args, **kwargs)
+        return _run(op, *args, **kwargs)
 
     dtypes = _module("aiter.dtypes", fp8=library.FP8[arch])
     aiter = _module("aiter", root, dtypes=dtypes)  # its initialiser needs ROCm
@@ -183,14 +229,6 @@ def installed(root, arch="gfx950"):
     _module("aiter.ops.triton._gluon_kernels")  # the interpreter cannot run Gluon
     if not (root / "_version.py").exists():  # a build writes it
         _module("aiter._version", __version__=library.RECENT)
-    for file, stand_ins in HIP_OPS.items():
-        tree = ast.parse((root / "ops" / f"{file}.py").read_text())
-        definitions = {d.name: d for d in tree.body if isinstance(d, ast.FunctionDef)}
-        for stand_in in stand_ins:
-            if stand_in.__name__ in definitions:
-                setattr(
-                    aiter, stand_in.__name__, _bound_to(definitions[stand_in.__name__], stand_in)
-                )
     gpu = types.SimpleNamespace(get_current_target=lambda: GPUTarget("hip", arch, 64))
     dot = _widening_bfloat16(InterpreterBuilder.create_dot)
     library.absent.cache_clear()
@@ -198,8 +236,14 @@ def installed(root, arch="gfx950"):
         with (
             mock.patch.object(driver, "_active", gpu),
             mock.patch.object(InterpreterBuilder, "create_dot", dot),
+            torch.library._scoped_library("aiter", "FRAGMENT") as operators,
             calling(counted),
         ):
+            for file, stand_ins in HIP_OPS.items():
+                tree = ast.parse((root / "ops" / f"{file}.py").read_text())
+                stubs = {d.name: d for d in tree.body if isinstance(d, ast.FunctionDef)}
+                for op in (op for op in stand_ins if op.__name__ in stubs):
+                    setattr(aiter, op.__name__, _registered(operators, stubs[op.__name__], op))
             yield calls
     finally:
         library.absent.cache_clear()

@@ -1,5 +1,6 @@
 """The `aiter` target, on the `amd-aiter` release and on a checkout named by AITER_CHECKOUT."""
 
+import functools
 import sys
 import types
 from unittest import mock
@@ -14,6 +15,7 @@ import vendor_cases as cases
 from torch.torch_version import TorchVersion
 from vendor_cases import PAGE
 
+from compile_paged import functional as P
 from compile_paged import lowering
 from compile_paged.lowering.aiter import library
 
@@ -52,6 +54,11 @@ def old():
 @pytest.fixture
 def gfx942():
     yield from install("checkout" if ROOTS["checkout"] else "release", "gfx942")
+
+
+@pytest.fixture
+def recent_gfx942():
+    yield from install("checkout", "gfx942")
 
 
 def check(fn, *args, tolerance=8e-3, **settings):
@@ -185,6 +192,23 @@ def test_mla(recent, tokens, op):
     assert shifted_rows(mla, *mla_inputs(tokens)).all()
 
 
+def large_pages(latent, heads):
+    cache, table = torch.randn(5, 128, latent + 64).half(), torch.tensor([[3, 1], [4, 0]])
+    q = torch.randn(2, heads, latent + 64).half()
+    attend = functools.partial(P.mla_attention, scale=0.05, latent_size=latent)
+    return attend, q, cache, table, torch.tensor([200, 70])
+
+
+def test_mla_pages_that_exceed_lds_are_taken_in_parts(recent_gfx942):
+    check(*large_pages(512, 4))
+    assert recent_gfx942 == {"mla_decode_fwd": 1}
+    assert shifted_rows(*large_pages(512, 4)).all()
+
+
+def test_mla_queries_that_exceed_lds_are_declined(recent_gfx942):
+    assert "LDS" in reason(*large_pages(1024, 40))
+
+
 def ragged_logits(q, k, scales, weights, starts, ends):
     products = torch.einsum("mhd,nd->mhn", q.float(), k.float()) * scales
     logits = (products.relu() * weights[..., None]).sum(1)
@@ -217,7 +241,7 @@ def test_logits_are_aiters_own(recent):
 
 
 def test_logits_keep_to_the_workspace(recent):
-    two_rows = 2 * 8 * (150 + 256)
+    two_rows = 2 * 12 * (150 + 256)
     build = lowering.target("aiter").build
     with mock.patch.object(
         lowering.target("aiter"), "build", lambda s, d, _: build(s, d, two_rows)
@@ -253,7 +277,47 @@ def test_paged_logits(recent, oddity):
     if oddity == "NaN query":
         q[1, 0, 3, 5] = torch.nan
     check(paged_logits, q.to(FP8), cache, torch.randn(2, 2, 16), table, ends, tolerance=1e-3)
-    assert recent == {"deepgemm_fp8_paged_mqa_logits_stage1": 1}
+    assert recent == {"deepgemm_fp8_paged_mqa_logits": 1}
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, 0.0])
+def test_decoding_takes_the_decode_top_k(recent, fill):
+    def best(q, cache, weights, table, ends):
+        logits = paged_logits(q, cache, weights, table, torch.full_like(ends, 4 * PAGE))
+        return logits.masked_fill(torch.arange(4 * PAGE) >= ends[..., None], fill).topk(12).values
+
+    *_, table, ends = cases.attention_inputs([50, 7], tokens=2)
+    q, weights = torch.randn(2, 2, 5, 128).to(FP8), torch.randn(2, 2, 5)
+    check(best, q, packed_cache(), weights, table, ends, tolerance=1e-3)
+    assert recent == {"deepgemm_fp8_paged_mqa_logits": 1, "top_k_per_row_decode": 1}
+
+
+def test_paged_logits_are_aiters_own(recent):
+    def doubling(op, q, cache, weights, *args, **kwargs):
+        op(q, cache, 2 * weights, *args, **kwargs)
+
+    *_, table, ends = cases.attention_inputs([50, 17], tokens=2)
+    args = torch.randn(2, 2, 16, 128).to(FP8), packed_cache(), torch.randn(2, 2, 16), table, ends
+    with aiter_on_cpu.calling(doubling):
+        got = harness.fused(paged_logits, target="aiter")[0](*args)
+    torch.testing.assert_close(got, 2 * paged_logits(*args), atol=1e-3, rtol=1e-3)
+
+
+def test_a_code_that_the_reciprocal_rounds_otherwise_is_written_by_us(calls):
+    keys, slots = torch.randn(400, 128).bfloat16(), torch.arange(400)
+    scales = keys.float().abs().amax(1, keepdim=True) / 448
+    codes = [x.to(FP8).float() for x in (keys / scales, keys * (1 / scales))]
+    differs = (codes[0] != codes[1]).any(1)
+    chosen = torch.cat([slots[differs][:2], slots[~differs][:2]])
+
+    def noting(op, k, cache, slots, *args):
+        given.append((slots >= 0).tolist())
+        op(k, cache, slots, *args)
+
+    given = []
+    with aiter_on_cpu.calling(noting):
+        check(P.write_indexer_cache, packed_cache(), keys[chosen], chosen)
+    assert given == [[False, False, True, True]]
 
 
 def quantise(cache, k, slots):
@@ -336,14 +400,23 @@ def test_mla_write(calls):
     assert calls == {"concat_and_cache_mla": 1}
 
 
-@pytest.mark.parametrize("pairs, count", [([[0, 4], [1, -1]], 1), ([[0, 1], [1, 2]], 0)])
-def test_only_copies_that_cannot_race_go_to_aiter(calls, pairs, count):
+def test_a_rope_part_wider_than_the_latent_is_declined(calls):
+    def fn(cache, latent, rope, slots):
+        cache.view(-1, 80)[slots] = torch.cat([latent, rope], 1)
+
+    new = torch.randn(3, 16), torch.randn(3, 64), torch.tensor([9, -1, 0])
+    assert "wider" in reason(fn, torch.randn(9, PAGE, 80), *new)
+
+
+def test_copy_blocks_cannot_be_called_so_copies_are_ours(calls):
     def fn(caches, pairs):
         for cache in caches:
             cache[pairs[:, 1]] = cache[pairs[:, 0]]
 
-    check(fn, [torch.randn(9, PAGE, 2, 8) for _ in range(3)], torch.tensor(pairs))
-    assert calls["copy_blocks"] == count
+    caches, pairs = [torch.randn(9, PAGE, 2, 8) for _ in range(2)], torch.tensor([[0, 4], [1, -1]])
+    assert "`copy_blocks` cannot be called" in reason(fn, caches, pairs)
+    with pytest.raises(RuntimeError, match="Expected a value of type 'Tensor'"):
+        library.op("copy_blocks")(caches[:1], caches[1:], pairs)
 
 
 def test_backward_addresses_are_declined(calls):
