@@ -16,7 +16,7 @@ from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
 from compile_paged.torch_compat import InvalidCxxCompiler, get_cpp_compiler
 
-__all__ = ["build", "declines", "source", "unavailable"]
+__all__ = ["build", "cautions", "declines", "source", "unavailable"]
 
 
 def unavailable(device: torch.device) -> str | None:
@@ -51,6 +51,10 @@ def _generate(step: spec.Step) -> tuple[Code, str | None]:
             return expand.generate(step), "expand.h"
         case spec.Scatter():
             return scatter.generate(step), None
+
+
+def cautions(step: spec.Step, device: torch.device) -> list[str]:
+    return sorted(_generate(step)[0].cautions)
 
 
 def source(step: spec.Step, device: torch.device) -> str:

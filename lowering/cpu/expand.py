@@ -7,18 +7,20 @@ from collections.abc import Callable
 from compile_paged.ir import scalar, spec
 from compile_paged.lowering.cpu import operands, scatter
 from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cpu.sources import Sources
 
 
 def generate(step: spec.Expand) -> Code:
-    code = Code("specs.h", "jobs.h", exact=True)
-    rows = operands.keyed(code, lambda: None, step.rows, step.axis, step.row)
+    code = Code("vectors.h", "jobs.h", exact=True)
+    sources = Sources(step.rows, (), [(step.row, step.axis, False)])
+    sources.write(code, lambda: None)
+    rows = operands.keyed(code, lambda: None, sources, step.axis, step.row)
     products = [_product(code, step, product, rows) for product in step.products]
     copies = scatter.write(code, spec.Nest(step.rows, step.copies)) if step.copies else []
     with code.entry():
         entries = code.array("Product", [product() for product in products])
-        code.run_skeleton(
-            "Expand", code.value(scalar.count(step.rows)), str(len(products)), entries
-        )
+        count = code.value(scalar.count(step.rows))
+        code.run_skeleton("Expand", count, str(len(products)), entries, sources.struct(code))
         scatter.run(code, copies)
     return code
 

@@ -7,21 +7,16 @@ from contextlib import contextmanager
 
 import torch
 
-from compile_paged.ir import algebra
-from compile_paged.ir.expr import Expr, depends, find, holds
-from compile_paged.lowering.cpu import columns
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FLOAT, Expr, find, holds
+from compile_paged.lowering.cpu import columns, fields, toolchain, vectors
 from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cpu.sources import Sources
 
-_IN_PLACE = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16"}
-
-
-@contextmanager
-def _reader(
-    code: Code, name: str, parameters: str, bind_tile: Callable[[], None]
-) -> Iterator[None]:
-    with code.function(name, f"const Tile& tile, {parameters}"):
-        bind_tile()
-        yield
+_IRREGULAR = (
+    "too few elements of a key or value are decoded alike to share a vector, so they are decoded"
+    " one by one; use one formula for the whole head, with any constants that differ in a tensor"
+)
 
 
 def narrow(dtype: torch.dtype) -> int:
@@ -29,12 +24,30 @@ def narrow(dtype: torch.dtype) -> int:
     return int(holds(torch.bfloat16, dtype))
 
 
+def unrounded(e: Expr, dtype: torch.dtype) -> Expr:
+    """`e` without the roundings to `dtype` in its last sums and products.
+
+    They stay under the addition of a constant, which is one way to round on purpose.
+    """
+    if e.op == "cast" and e.dtype == dtype:
+        return unrounded(scalar.cast(e.args[0], FLOAT), dtype)
+    if e.op == "add" and e.args[1].op == "const":
+        return e
+    if e.is_float and e.op in ("add", "mul", "truediv", "neg", "where"):
+        return scalar.rebuild(e, [unrounded(a, dtype) for a in e.args])
+    return e
+
+
 def _fill(code: Code, row: str, axis: Expr, e: Expr) -> None:
-    target = code.name("row")
-    code.line(f"float* {target} = out + ({row}) * pitch;")
     for variables, (place, value) in columns.pieces([axis], [axis, e]):
         with code.loops(variables, value):
-            code.line(f"{target}[{code.value(place)}] = {code.value(value)};")
+            code.line(f"{row}[{code.value(place)}] = {code.value(value)};")
+
+
+def _row(code: Code, line: str) -> str:
+    name = code.name("row")
+    code.line(f"float* {name} = out + ({line}) * pitch;")
+    return name
 
 
 def queries(
@@ -46,45 +59,73 @@ def queries(
     e: Expr,
 ) -> str:
     name = code.name("query")
-    with _reader(code, name, "float* out, i64 pitch", bind_tile), code.count("0", "tile.rows") as r:
-        code.unflatten(rows, f"tile.first + {r}")
-        with code.loops([head] if head else [], e, simd=None):
-            line = f"{r} * {code.value(head.extent)} + {code.value(head)}" if head else r
-            _fill(code, line, axis, e)
+    with code.function(name, "const Tile& tile, float* out, i64 pitch"):
+        bind_tile()
+        with code.count("0", "tile.rows") as r:
+            code.unflatten(rows, f"tile.first + {r}")
+            with code.loops([head] if head else [], e, simd=None):
+                line = f"{r} * {code.value(head.extent)} + {code.value(head)}" if head else r
+                _fill(code, _row(code, line), axis, e)
     return name
 
 
 def keyed(
-    code: Code, bind_tile: Callable[[], None], key: Sequence[Expr], axis: Expr, e: Expr
+    code: Code, bind_tile: Callable[[], None], sources: Sources, axis: Expr, e: Expr
 ) -> Callable[[], str]:
-    """Prints the readers. The result prints their `Operand`, once the entry point is open."""
+    """Prints the reader. The result prints its `Operand`, once the entry point is open."""
+    width, lanes = axis.extent, toolchain.lanes()
+    whole = width.op == "const" and width.attr > 0 and width.attr % (2 * lanes) == 0
+    if whole and e in sources.each and sources.each[e].along is axis and e.dtype in vectors.STORAGE:
+        where = f"{list(sources.each).index(e)}, {sources.shift_of(e)}"
+        return lambda: f"{{{width.attr}, {vectors.STORAGE[e.dtype]}, {where}}}"
+
+    name = code.name("compute")
+    with code.function(name, "const Tile& tile, const Keys& keys, float* out, i64 pitch"):
+        bind_tile()
+        order = _compute(code, sources, axis, sources.located(e), lanes)
+
+    def struct() -> str:
+        places = code.array("static u16", map(str, order if order != sorted(order) else ()))
+        return f"{{{code.value(width)}, COMPUTED, 0, 0, {name}, {places}}}"
+
+    return struct
+
+
+def _compute(code: Code, sources: Sources, axis: Expr, e: Expr, lanes: int) -> list[int]:
+    """Gives the order of the elements."""
 
     @contextmanager
-    def each_key(name: str, out: str, *body: Expr) -> Iterator[str]:
-        with _reader(code, name, f"const Keys& keys, {out}", bind_tile):
-            code.hoist(*body)
-            with code.count("0", "keys.count") as j:
-                code.unflatten(key, f"keys.key[{j}]")
-                yield j
+    def each_key(e: Expr) -> Iterator[str]:
+        code.hoist(e)
+        with code.count("0", "keys.count") as j:
+            sources.bind(code, j)
+            yield _row(code, j)
 
-    row = next((x for x in find("load", e) if _is_row(x, axis) and depends(x, key)), None)
-    storage = _IN_PLACE.get(e.dtype, "COMPUTED") if row is e else "COMPUTED"
-    locate = compute = "nullptr"
-    if row:
-        locate, start = code.name("locate"), algebra.sub(row.args[1], axis)
-        with each_key(locate, "const void** out", row.args[0], start) as j:
-            code.line(f"out[{j}] = &{code.element(row.args[0], row.dtype, start)};")
-    if storage == "COMPUTED":
-        compute = code.name("compute")
-        with each_key(compute, "float* out, i64 pitch", e) as j:
-            _fill(code, j, axis, e)
-    size = algebra.mul(axis.extent, row.dtype.itemsize if row else 0)
-    return lambda: (
-        f"{{{code.value(axis.extent)}, {storage}, {code.value(size)}, {locate}, {compute}}}"
-    )
+    unchecked, safe = _without_checks(e, axis)
+    found = fields.vectors(unchecked, axis, frozenset(v for v in e.free if code.bound([v])), lanes)
+    if found is None and axis.extent.op == "const":
+        code.cautions.add(_IRREGULAR)
+    if found is None or scalar.conjuncts(safe):
+        needed = scalar.negate(safe) if found else scalar.all_of()
+        with code.when(needed), each_key(e) as row:
+            _fill(code, row, axis, e)
+    if found is None:
+        return []
+    printer = vectors.Row(code, found, lanes)
+    with each_key(unchecked) as row:
+        printer.write(row)
+    return [d for vector in found for d in vector.elements]
 
 
-def _is_row(load: Expr, axis: Expr) -> bool:
-    """Whether the load runs along memory with `axis`."""
-    buffer, address = load.args
-    return axis not in buffer.free | algebra.sub(address, axis).free
+def _without_checks(e: Expr, axis: Expr) -> tuple[Expr, Expr]:
+    """`e` with codes clamped to their codebooks, and when the sizes alone show that none fails.
+
+    The length of a codebook may be dynamic. Where it is too short, the plain loop checks each code.
+    """
+    clamped, safe = {}, []
+    for index in find("index", e):
+        (code, size), (low, high) = index.args, algebra.interval(index.args[0])
+        if axis in code.free and size.static and low >= 0 and high < 256:
+            clamped[index] = algebra.minimum(code, algebra.sub(size, 1))
+            safe.append(scalar.compare("gt", size, algebra.lift(int(high))))
+    return scalar.substitute(e, clamped), scalar.all_of(*safe)

@@ -11,7 +11,7 @@ from compile_paged.ir.spec import Store
 from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cxx.printer import Printer
 
-_VECTOR_CALLS = {"exp": "simd_exp", "tanh": "simd_tanh"}
+_VECTOR_CALLS = {"exp": "simd_exp", "exp2": "simd_exp2", "tanh": "simd_tanh"}
 
 
 class Code(Printer):
@@ -20,6 +20,7 @@ class Code(Printer):
     def __init__(self, *headers: str, exact: bool) -> None:
         super().__init__(headers, "__builtin_{}f", {} if exact else _VECTOR_CALLS)
         self.arguments: dict[tuple[str, int], int] = {}  # (op, slot) to its place in Call.arg
+        self.cautions: set[str] = set()  # the slow paths that were taken
         self._plain = False  # whether the open loop has no inner loop and no way out
 
     def run_skeleton(self, struct: str, *fields: str) -> None:

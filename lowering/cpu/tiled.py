@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import TRUE, Expr, find
-from compile_paged.lowering.cpu import operands
+from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
+from compile_paged.lowering.cpu import masks, operands
 from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cpu.sources import Sources
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import outermost
 
@@ -18,20 +20,28 @@ _SCORE = "const Keys& keys, const float* dots, float* out, i64 plane"
 class _Tiles:
     """Prints what both kinds have in common: bounds, the mask and the operands of the dots."""
 
-    def __init__(self, step: spec.Tiled, head: Expr | None) -> None:
-        self.step, self.head, self.code = step, head, Code("specs.h", exact=False)
+    def __init__(
+        self, step: spec.Tiled, head: Expr | None, reads: Sequence[tuple[Expr, Expr | None, bool]]
+    ) -> None:
+        """`reads` are those of the `Sources`, apart from the dots' keys."""
+        self.step, self.head, self.code = step, head, Code("vectors.h", exact=False)
+        keys = [(dot.k, dot.axis, False) for dot in step.dots]
+        self.sources = Sources([step.key], (*step.batch, spec.RUN_VALUE), [*keys, *reads])
         token = step.runs.token if step.runs else None
         bounds = (step.valid, step.lo, step.hi, step.live, *spec.expressions(step.runs))
-        self.siblings = [v for v in step.batch if not any(v in e.free for e in bounds)]
-        self.batch = [*(v for v in step.batch if v not in self.siblings), *self.siblings]
-        self.rows = sorted(step.rows, key=lambda v: v is not token)
+        telling = frozenset().union(*(e.free for e in (*bounds, *self.sources.shifts)))
+        self.siblings = [v for v in step.batch if v not in telling]
+        self.batch = [*(v for v in step.batch if v in telling), *self.siblings]
+        self.rows = sorted(step.rows, key=lambda v: (v is not token, v not in telling))
+        self.alike = [v for v in self.rows if v not in telling and v is not token]
+        self.sources.write(self.code, self.bind_tile)
         self._bounds()
         if step.live is not TRUE:
             self._live()
         self.dots = [
             (
                 operands.queries(self.code, self.bind_tile, self.rows, head, dot.axis, dot.q),
-                operands.keyed(self.code, self.bind_tile, [step.key], dot.axis, dot.k),
+                operands.keyed(self.code, self.bind_tile, self.sources, dot.axis, dot.k),
             )
             for dot in step.dots
         ]
@@ -58,14 +68,23 @@ class _Tiles:
                 code.line(f"out = {{true, {run}, {code.value(step.lo)}, {code.value(step.hi)}}};")
 
     def _live(self) -> None:
-        code, live = self.code, self.step.live
+        """Most stretches of keys are all live or all dead, and need no key to be tested."""
+        code, live, key = self.code, self.step.live, self.step.key
+        ends = slot("first", INT), slot("last", INT)
         with self.function("live", "i64 row, i64 start, i64 lo, i64 hi, i32* out"):
             code.unflatten(self.rows, "row")
-            code.hoist(*(c for c in scalar.conjuncts(live) if not find("index", c)))
-            with code.count("lo", "hi") as key:
-                code.bind(self.step.key, key)
-                with code.when(live):
-                    code.line(f"out[{key} - start] = 1;")
+            code.bind(ends[0], "lo")
+            code.bind(ends[1], "hi - 1")
+            code.line(f"if ({code.value(masks.throughout(live, key, *ends))}) return;")
+            code.line("__builtin_memset(out, 0, 4 * KEYS);")
+            dead = masks.throughout(scalar.negate(live), key, *ends)
+            code.line(f"if ({code.value(dead)}) return;")
+            plain = scalar.all_of(*(c for c in scalar.conjuncts(live) if not find("index", c)))
+            code.hoist(plain)
+            with code.count("lo", "hi", simd="") as j:
+                code.bind(key, j)
+                with code.when(TRUE if plain is live else live):
+                    code.line(f"out[{j} - start] = {code.value(plain)};")
 
     @contextmanager
     def scoring(self, *results: Expr) -> Iterator[str]:
@@ -79,9 +98,9 @@ class _Tiles:
                 code.line(f"{formats.computed(e.dtype)} {name}[KEYS] = {{}};")
             if self.staged:
                 with code.count("0", "keys.count") as j:
-                    code.bind(key, f"keys.key[{j}]")
+                    self.sources.bind(code, j)
                     for e, name in self.staged.items():
-                        code.line(f"{name}[{j}] = {code.value(e)};")
+                        code.line(f"{name}[{j}] = {code.value(self.sources.located(e))};")
             with code.count("0", "tile.rows") as r:
                 code.unflatten(self.rows, f"tile.first + {r}")
                 code.line(f"const i32* alive = keys.live + {r} * keys.pitch;")
@@ -110,26 +129,39 @@ class _Tiles:
             self.batch,
             self.siblings,
             self.rows,
+            self.alike,
             [self.head] if self.head else [],
             [step.key],
         )
         narrow = operands.narrow(step.operands)
         dots = code.array("Dot", [f"{{{query}, {key()}, {narrow}}}" for query, key in self.dots])
         fields = [*(code.value(scalar.count(vs)) for vs in extents), str(len(self.dots)), dots]
-        return (
-            f"{{{', '.join(fields)}, bounds, {'nullptr' if step.live is TRUE else 'live'}, score}}"
-        )
+        fields += [self.sources.struct(code), "bounds", "nullptr" if step.live is TRUE else "live"]
+        return f"{{{', '.join(fields)}, score}}"
+
+
+def _unrounded(step: spec.Attention) -> spec.Attention:
+    """Dequantising need not round to the 16-bit type that the result is rounded to anyway."""
+    results = {store.dtype for store in step.outputs if store.columns}
+    if step.value is None or len(results) != 1 or (dtype := results.pop()).itemsize != 2:
+        return step
+    dots = tuple(dataclasses.replace(d, k=operands.unrounded(d.k, dtype)) for d in step.dots)
+    return dataclasses.replace(step, dots=dots, value=operands.unrounded(step.value, dtype))
 
 
 def attention(step: spec.Attention) -> Code:
-    tiles = _Tiles(step, None)
+    step = _unrounded(step)
+    reads = [(e, None, False) for e in (step.score, step.weight, *step.sums)]
+    tiles = _Tiles(
+        step, None, [*reads, *([(step.value, step.feature, True)] if step.value else [])]
+    )
     code, shared, value = tiles.code, -1, lambda: "{}"
     if step.feature is not None and step.value is not None:
         same = (i for i, d in enumerate(step.dots) if d.k is step.value and d.axis is step.feature)
         if (shared := next(same, -1)) >= 0:
             value = tiles.dots[shared][1]
         else:
-            value = operands.keyed(code, tiles.bind_tile, [step.key], step.feature, step.value)
+            value = operands.keyed(code, tiles.bind_tile, tiles.sources, step.feature, step.value)
 
     factors = list(dict.fromkeys(e for e in (step.weight, *step.sums) if e is not scalar.F1))
     weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))
@@ -142,8 +174,8 @@ def attention(step: spec.Attention) -> Code:
 
     with tiles.function("store", "i64 row, const float* mixed, const float* peak_and_sums"):
         code.unflatten(tiles.rows, "row")
-        for i, slot in enumerate((spec.PEAK, *map(spec.sum_slot, range(len(sums))))):
-            code.bind(slot, f"peak_and_sums[{i}]")
+        for i, statistic in enumerate((spec.PEAK, *map(spec.sum_slot, range(len(sums))))):
+            code.bind(statistic, f"peak_and_sums[{i}]")
         for store in step.outputs:
             with code.loops(store.columns, store.buffer, store.address, store.value):
                 if step.feature in store.columns:
@@ -164,7 +196,7 @@ def _mask(code: Code, result: str, dead: str) -> None:
 
 
 def indexer(step: spec.Indexer) -> Code:
-    tiles = _Tiles(step, step.head)
+    tiles = _Tiles(step, step.head, [(e, None, False) for e in (step.term, step.logit)])
     code = tiles.code
     with tiles.scoring(step.term, step.logit) as r:
         start, pool = ("-INF", "nan_max({}, {})") if step.pool == "max" else ("0", "{} + {}")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import re
@@ -26,11 +25,24 @@ _FLAGS = (
 
 
 @functools.cache
-def _fingerprint(command: tuple[str, ...]) -> bytes:
+def _macros(command: tuple[str, ...]) -> list[str]:
     """The predefined macros name the compiler's version and every feature of this CPU."""
-    headers = [path.read_text() for path in sorted(INCLUDE.glob("*.h"))]
-    macros = sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
-    return hashlib.sha256(repr((command, headers, macros)).encode()).digest()
+    return sorted(_run([*command, "-dM", "-E", "-x", "c++", os.devnull]).splitlines())
+
+
+@functools.cache
+def _headers() -> list[str]:
+    return [path.read_text() for path in sorted(INCLUDE.glob("*.h"))]
+
+
+def _command() -> tuple[str, ...]:
+    return (get_cpp_compiler(), *_FLAGS, *NATIVE)
+
+
+def lanes() -> int:
+    """How many floats a vector holds."""
+    names = {line.split()[1] for line in _macros(_command())}
+    return 16 if "__AVX512BW__" in names else 8 if {"__AVX2__", "__F16C__"} <= names else 4
 
 
 def _run(command: list[str]) -> str:
@@ -45,12 +57,15 @@ def _run(command: list[str]) -> str:
 
 def library(source: str, *, contract: bool = False) -> ctypes.CDLL:
     """With `contract`, a multiply and an add may share one rounding."""
-    command = (get_cpp_compiler(), *_FLAGS, *NATIVE)
-    options = [f"-ffp-contract={'fast' if contract else 'off'}"]
+    command = _command()
+    options = [f"-ffp-contract={'fast' if contract else 'off'}", f"-DLANES={lanes()}"]
+    if lanes() == 16:
+        options.append("-mprefer-vector-width=512")
 
     def build(output: Path) -> None:
         text = output.with_suffix(".cpp")
         text.write_text(source)
         _run([*command, *options, f"-I{INCLUDE}", str(text), "-o", str(output)])
 
-    return ctypes.CDLL(str(store.built((_fingerprint(command), options, source), ".so", build)))
+    key = (command, options, _macros(command), _headers(), source)
+    return ctypes.CDLL(str(store.built(key, ".so", build)))

@@ -28,8 +28,7 @@ struct Attender {
 
   Attender(Arena& arena, Call& call, const Attention& spec, i64 height, i64 group)
       : spec(spec),
-        scorer(arena, call, spec.tiled, height, group, spec.planes,
-               spec.shared < 0 ? &spec.value : nullptr),
+        scorer(arena, call, spec.tiled, height, group, spec.planes),
         padded(round_up(spec.value.width, WIDE)), pitch(pitch_of(spec)) {
     values.lay_out(arena, spec.value);
     states = arena.take<float>(height * group * pitch);
@@ -66,12 +65,12 @@ struct Attender {
 
   void mix(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
 #define MIXERS(S, T) {BY_HEIGHT(mix_rows, S, T), mix_rows<TALL, FLOAT32, T>}
-    static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][2][5] = {
-        {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
+    static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][3][5] = {
+        {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false), MIXERS(FLOAT16, false)},
         {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
     const Storage storage = panel.storage(rows);
-    const bool widened = !panel.in_place(rows);
-    const bool paired = HAS_TWINS && spec.narrow && (widened || storage == BFLOAT16);
+    const bool widened = panel.widened(rows);
+    const bool paired = HAS_TWINS && spec.narrow && (rows >= MANY_LINES || storage == BFLOAT16);
     for (i64 j = 0; j < count && paired && widened; j += 2)
       weave(panel.floats + j * panel.pitch, (const float*)panel.row[j + 1], padded);
     for (i64 r = first; r < first + rows && paired; r++)
@@ -102,12 +101,11 @@ struct Attender {
       if (spec.shared >= 0 || !spec.value.width) return;
       tile = task.span.tile;
       for (i64 member = 0; member < task.group; member++, tile.point++)
-        if (values.read(scorer.call, tile, keys, rows))
+        if (values.read(scorer.call, tile, scorer.origins_of(member), keys, rows))
           mix(panel, member * rows, rows, keys.count, state);
     };
     scorer.sweep(task.span.tile, task.group, task.span.lo, task.span.hi, use);
-    if (panel.storage(rows) == BFLOAT16)
-      for (i64 r = 0; r < lines; r++) deal(state + r * pitch, padded, true);
+    for (i64 r = 0; r < lines; r++) panel.adapt(state + r * pitch, rows, true);
   }
 
   // In the order of the keys, whichever thread finished first.

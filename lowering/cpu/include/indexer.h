@@ -6,10 +6,12 @@ constexpr i64 TILE_LINES = 512;        // their queries stay in L2
 constexpr i64 LOGITS_HELD = 4 << 20;   // bytes for each thread; holding more only misses the cache
 constexpr i64 STORED_AT_ONCE = 256;
 
-// The logits of a tile's rows, [row][hi - lo], from `offset` on. Keys outside the span are dead.
+// The logits of a tile and its siblings, [group][row][hi - lo], from `offset` on. Keys outside the
+// span are dead.
 struct Sheet {
   Span span;
-  i64 offset;
+  i64 group, offset;
+  i64 rows() const { return group * span.tile.rows; }
 };
 
 struct Part { i64 sheet, begin, end; };  // of a sheet's keys, or of its rows
@@ -74,19 +76,26 @@ static void store_row(Call& call, const Indexer& spec, const Span& span, i64 r,
   results.flush();
 }
 
-static void score_part(Scorer& scorer, float fill, const Span& span, const Part& part,
+static void score_part(Scorer& scorer, float fill, const Sheet& sheet, const Part& part,
                        float* logits) {
-  const i64 length = span.hi - span.lo;
+  const Span& span = sheet.span;
   const auto use = [&](const Keys& keys, i64 begin, i64 end) {
-    if (keys.count && !scorer.score(span.tile, 0, keys)) return;
-    for (i64 r = 0; r < span.tile.rows; r++) {
-      float* row = logits + r * length;
-      if (keys.count < end - begin)
-        for (i64 key = begin; key < end; key++) row[key - span.lo] = fill;
-      for (i64 j = 0; j < keys.count; j++) row[keys.key[j] - span.lo] = scorer.results[r * KEYS + j];
+    Tile tile = span.tile;
+    float* row = logits + begin - span.lo;
+    for (i64 member = 0; member < sheet.group; member++, tile.point++) {
+      if (keys.count && !scorer.score(tile, member, keys)) return;
+      for (i64 r = 0; r < tile.rows; r++, row += span.hi - span.lo) {
+        const float* results = scorer.results + r * KEYS;
+        if (keys.count == KEYS) {
+          __builtin_memcpy(row, results, 4 * KEYS);
+          continue;
+        }
+        for (i64 j = 0; j < end - begin; j++) row[j] = fill;
+        for (i64 j = 0; j < keys.count; j++) row[keys.key[j] - begin] = results[j];
+      }
     }
   };
-  scorer.sweep(span.tile, 1, part.begin, part.end, use);
+  scorer.sweep(span.tile, sheet.group, part.begin, part.end, use);
 }
 
 struct NoScratch { NoScratch(Arena&) {} };
@@ -95,26 +104,29 @@ static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheet
   const Tiled& tiled = spec.tiled;
   const i64 threads = threads_for(call, held * (tiled.heads * dot_widths(tiled) + 64));
   List<Part> by_keys, by_rows;
-  i64 height = 0;
+  i64 height = 0, group = 0;
   for (i64 i = 0; i < sheets.count; i++) {
     const Span& span = sheets[i].span;
-    const i64 step = round_up(most(8 * KEYS, held / (16 * threads * span.tile.rows)), KEYS);
+    const i64 step = round_up(most(8 * KEYS, held / (16 * threads * sheets[i].rows())), KEYS);
     for (i64 key = span.lo; key < span.hi; key += step)
       by_keys.push(call, {i, key, least(key + step, span.hi)});
-    for (i64 r = 0; r < span.tile.rows; r++) by_rows.push(call, {i, r, r + 1});
-    height = most(height, span.tile.rows);
+    for (i64 r = 0; r < sheets[i].rows(); r++) by_rows.push(call, {i, r, r + 1});
+    height = most(height, span.tile.rows), group = most(group, sheets[i].group);
   }
   const Memory memory(call, 4 * held);
   const auto score = [&](Scorer& scorer, i64 i) {
     const Sheet& sheet = sheets[by_keys[i].sheet];
-    score_part(scorer, spec.fill, sheet.span, by_keys[i], memory.as<float>() + sheet.offset);
+    score_part(scorer, spec.fill, sheet, by_keys[i], memory.as<float>() + sheet.offset);
   };
   const auto store = [&](NoScratch&, i64 i) {
-    const auto& [span, offset] = sheets[by_rows[i].sheet];
+    const Sheet& sheet = sheets[by_rows[i].sheet];
+    Span span = sheet.span;
     const i64 r = by_rows[i].begin;
-    store_row(call, spec, span, r, memory.as<float>() + offset + r * (span.hi - span.lo));
+    const float* logits = memory.as<float>() + sheet.offset + r * (span.hi - span.lo);
+    span.tile.point += r / span.tile.rows;
+    store_row(call, spec, span, r % span.tile.rows, logits);
   };
-  for_each_task<Scorer>(call, threads, by_keys.count, score, call, tiled, height, 1, 1, nullptr);
+  for_each_task<Scorer>(call, threads, by_keys.count, score, call, tiled, height, group, 1);
   for_each_task<NoScratch>(call, threads, by_rows.count, store);
 }
 
@@ -125,15 +137,21 @@ EXPORT void skeleton(Call& call, const Indexer& spec) {
   if (!spec.rank || !tiled.keys) return;
   const i64 room = least(call.workspace, LOGITS_HELD * call.threads) / 4;
   List<Span> spans;
-  cut_tiles(call, tiled, most(1, TILE_LINES / most(tiled.heads, 4)), room, spans);
+  const i64 most_rows = most(1, TILE_LINES / most(tiled.heads, 4));
+  cut_tiles(call, tiled, most_rows, room, spans);
+  i64 height = 1, held = 0;
+  for (const Span& span : spans) height = most(height, span.tile.rows);
   List<Sheet> sheets;
-  i64 held = 0;
-  for (Span span : spans)
-    for (i64 member = 0; member < tiled.siblings && !failed(call); member++, span.tile.point++) {
-      const i64 area = span.tile.rows * (span.hi - span.lo);
-      if (held && held + area > room) run_sheets(call, spec, sheets, held), sheets.count = held = 0;
-      sheets.push(call, {span, held});
-      held += area;
+  for (Span span : spans) {
+    const i64 area = span.tile.rows * (span.hi - span.lo);
+    const i64 together = most(1, least(most_rows / height, room / most(area, 1)));
+    for (i64 left = tiled.siblings; left > 0 && !failed(call); left -= together) {
+      const i64 group = least(together, left);
+      if (held && held + group * area > room)
+        run_sheets(call, spec, sheets, held), sheets.count = held = 0;
+      sheets.push(call, {span, group, held});
+      held += group * area, span.tile.point += group;
     }
+  }
   run_sheets(call, spec, sheets, held);
 }

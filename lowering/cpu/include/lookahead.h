@@ -7,11 +7,7 @@
 constexpr i64 LINE = 64;
 
 // A loop ticks once for every four vectors of floats that it reads: one line of bfloat16, or two.
-#if defined(__AVX512F__)
-constexpr i64 PER_TICK = 2;
-#else
-constexpr i64 PER_TICK = 1;
-#endif
+constexpr i64 PER_TICK = LANES == 16 ? 2 : 1;
 
 // A stretch of the list of lines, for one inner loop. Places in the list are in 65536ths.
 struct Fetcher {
@@ -25,12 +21,28 @@ struct Fetcher {
 
 class Lookahead {
  public:
-  // The entries that `add` may need for an operand; the list needs one more.
-  static i64 room_for(const Operand& operand, i64 group) {
-    return group * KEYS * (operand.bytes / LINE + 2) + 4;
+  // Sources, joined where they touch.
+  struct Stretch { i64 shift, late, begin, end; };
+
+  // The entries that the list of lines may need.
+  static i64 room_for(const Sources& sources, i64 group) {
+    i64 lines = 0;
+    for (i64 i = 0; i < sources.count; i++) lines += sources.each[i].bytes / LINE + 2;
+    return group * KEYS * lines + 8;
   }
 
-  explicit Lookahead(u64* room) : lines(room) {}
+  Lookahead(u64* lines, Stretch* stretches) : lines(lines), stretches(stretches) {}
+
+  // Takes up `group` siblings. Neighbours are joined, so that they are fetched in address order.
+  void aim(const Sources& sources, const char* const* origins, i64 group) {
+    stretch_count = 0;
+    for (i64 i = 0; i < sources.count; i++)
+      for (i64 member = 0; member < group && sources.each[i].bytes; member++) {
+        const Source& source = sources.each[i];
+        const i64 begin = (i64)origins[member * sources.count + i];
+        join({source.shift, source.late, begin, begin + source.bytes});
+      }
+  }
 
   // Forgets what is listed. The ticks since the last restart set the pace for the next list.
   void restart() {
@@ -38,23 +50,17 @@ class Lookahead {
     lines[0] = (u64)this;
   }
 
-  // Lists the rows of `group` siblings, in the order of their addresses where they are neighbours.
-  void add(Call& call, const Operand& operand, Tile tile, i64 group, const Keys& keys) {
-    if (!operand.locate || !keys.count || failed(call)) return;
-    const void *first[KEYS], *last[KEYS];
-    operand.locate(call, tile, keys, first);
-    if (group > 1)
-      operand.locate(call, {tile.point + group - 1, tile.run, tile.first, tile.rows}, keys, last);
-    if (failed(call)) return;
-    const bool adjacent = group == 1 || (i64)last[0] - (i64)first[0] == (group - 1) * operand.bytes;
-    const i64 bytes = (adjacent ? group : 1) * operand.bytes;
+  void add(const Keys& keys, bool late) {
     u64* out = lines + count;
-    for (i64 member = 0; member < (adjacent ? 1 : group); member++, tile.point++) {
-      if (member) operand.locate(call, tile, keys, first);
-      for (i64 j = 0; j < keys.count; j++) {
-        const u64 start = (u64)first[j] & -LINE, n = ((u64)first[j] + bytes - start + LINE - 1) / LINE;
+    for (const Stretch* s = stretches; s < stretches + stretch_count; s++) {
+      const i64* shifts = keys.shifts + s->shift * KEYS;
+      for (i64 j = 0, begin = 0, end = 0; j < keys.count && s->late == late; j++) {
+        const i64 first = (s->begin + shifts[j]) & -LINE;
+        const i64 start = begin <= first && first < end ? end : first;  // past the last key's lines
+        begin = first, end = (s->end + shifts[j] + LINE - 1) & -LINE;
+        const i64 n = most(end - start, 0) / LINE;
         Four four = Four{0, LINE, 2 * LINE, 3 * LINE} + start;
-        for (u64 i = 0; i < n; i += 4, four += 4 * LINE) __builtin_memcpy(out + i, &four, sizeof four);
+        for (i64 i = 0; i < n; i += 4, four += 4 * LINE) __builtin_memcpy(out + i, &four, sizeof four);
         out += n;
       }
     }
@@ -78,5 +84,16 @@ class Lookahead {
  private:
   typedef u64 Four __attribute__((vector_size(32)));
   u64* lines;
-  i64 count = 0, at = 0, stride = 0, ticks = 0, pace = 0;
+  Stretch* stretches;
+  i64 stretch_count = 0, count = 0, at = 0, stride = 0, ticks = 0, pace = 0;
+
+  void join(const Stretch& next) {
+    for (i64 i = stretch_count - 1; i >= 0; i--) {
+      Stretch& s = stretches[i];
+      if (s.shift != next.shift || s.begin >= next.end + LINE || next.begin >= s.end + LINE) continue;
+      s = {s.shift, s.late && next.late, least(s.begin, next.begin), most(s.end, next.end)};
+      return;
+    }
+    stretches[stretch_count++] = next;
+  }
 };

@@ -98,12 +98,23 @@ INLINE T exp_near_zero(T r) {
 constexpr float ROUNDER = 0x1.8p23f, LOG2_E = 1.44269504f;
 constexpr float LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 1.42860682e-6f;
 
+// x * 2**n, where `shifted` is n + ROUNDER. Two steps reach subnormals and infinity.
+INLINE float times_power(float x, float shifted) {
+  const i32 whole = to_bits(shifted) - to_bits(ROUNDER), half = whole >> 1;
+  return x * from_bits(u32(half + 127) << 23) * from_bits(u32(whole - half + 127) << 23);
+}
+
 INLINE float simd_exp(float x) {
   x = x < -104.f ? -104.f : x > 89.f ? 89.f : x;
   const float shifted = x * LOG2_E + ROUNDER, n = shifted - ROUNDER;
-  const i32 whole = to_bits(shifted) - to_bits(ROUNDER), half = whole >> 1;
-  const float near = exp_near_zero(x - n * LN2_HIGH - n * LN2_LOW);
-  return near * from_bits(u32(half + 127) << 23) * from_bits(u32(whole - half + 127) << 23);
+  return times_power(exp_near_zero(x - n * LN2_HIGH - n * LN2_LOW), shifted);
+}
+
+// Exact for a whole number.
+INLINE float simd_exp2(float x) {
+  x = x < -151.f ? -151.f : x > 129.f ? 129.f : x;
+  const float shifted = x + ROUNDER;
+  return times_power(exp_near_zero((x - (shifted - ROUNDER)) * .693147181f), shifted);
 }
 
 INLINE float simd_tanh(float x) {

@@ -1,39 +1,27 @@
-// Vectors of the machine's width, and the register-blocked loops that hold nearly all the time.
+// The register-blocked loops that hold nearly all the time.
 #pragma once
 #include "lookahead.h"
+#include "vectors.h"
 
-#if defined(__AVX512F__)
-constexpr i64 LANES = 16;
+#if LANES == 16
 #define EACH_QUAD(f) f(0), f(4), f(8), f(12)
-#elif defined(__AVX__)
-constexpr i64 LANES = 8;
+#elif LANES == 8
 #define EACH_QUAD(f) f(0), f(4)
 #else
-constexpr i64 LANES = 4;
 #define EACH_QUAD(f) f(0)
 #endif
 
-// A register block is TALL rows of two vectors: 12 sums, which fits 16 registers.
-constexpr i64 WIDE = 2 * LANES, TALL = 6;
+// A register block is TALL rows of BROAD pairs of vectors: 12 sums in 16 registers, or 24 in 32.
+constexpr i64 TALL = 6;
+#if LANES == 16 || defined(__aarch64__)
+constexpr int BROAD = 2;
+#else
+constexpr int BROAD = 1;
+#endif
 
-typedef float Vec __attribute__((vector_size(4 * LANES)));
-typedef u32 Bits __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 typedef u32 QuadBits __attribute__((vector_size(16)));
 
-#if defined(__clang__)
-#define SHUFFLE(Indices, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(Indices, a, b, ...) __builtin_shuffle(a, b, Indices{__VA_ARGS__})
-#endif
-#define UNROLL _Pragma("GCC unroll 16")
-
-template <class T = Vec>
-INLINE T load(const void* from) { T v; __builtin_memcpy(&v, from, sizeof v); return v; }
-template <class T>
-INLINE void store(void* to, T v) { __builtin_memcpy(to, &v, sizeof v); }
-
-INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Quad quad(Vec v, int i) { return load<Quad>((const float*)&v + 4 * i); }
 
 template <class T>
@@ -88,9 +76,6 @@ static void transpose(const float* from, i64 from_pitch, i64 rows, i64 columns, 
     }
 }
 
-// WIDE elements of a stored row, as floats.
-struct Pair { Vec a, b; };
-
 // Left alone, GCC reloads an operand for each product, and x86 runs out of load ports.
 INLINE Pair in_registers(Pair pair) {
 #if defined(__x86_64__)
@@ -99,10 +84,11 @@ INLINE Pair in_registers(Pair pair) {
   return pair;
 }
 
-// BFLOAT16 comes out dealt, evens in `a` and odds in `b`, which takes one operation for each.
+// WIDE elements of a row. BFLOAT16 comes out dealt, evens in `a` and odds in `b`, which takes one
+// operation for each.
 template <Storage S>
 INLINE Pair load_pair(const void* row, i64 at) {
-  if (S == FLOAT32) return {load((const float*)row + at), load((const float*)row + at + LANES)};
+  if (S != BFLOAT16) return widen_pair<S>((const u16*)row + at * (S == FLOAT32 ? 2 : 1));
   const Bits both = load<Bits>((const u16*)row + at);
   return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
 }
@@ -117,6 +103,13 @@ static void deal(float* row, i64 width, bool undo) {
     else
       for (int i = 0; i < LANES; i++) part[i] = was[2 * i], part[LANES + i] = was[2 * i + 1];
   }
+}
+
+// row[i] = row[order[i]], or the reverse.
+static void reorder(float* row, const u16* order, i64 width, bool undo) {
+  float was[width];
+  __builtin_memcpy(was, row, sizeof was);
+  for (i64 i = 0; i < width; i++) undo ? row[order[i]] = was[i] : row[i] = was[order[i]];
 }
 
 // Where a lane holds two bfloat16s, one instruction adds both their products to a float.
@@ -145,8 +138,9 @@ INLINE Vec join_twins(Bits low, Bits high) { return (Vec)((low & 0xffff) | (high
 
 // Each element of `first` becomes the twin of itself and the same element of `second`.
 INLINE void weave(float* first, const float* second, i64 width) {
+  const auto rounded = [](const float* from) { return (Bits)round_to_bfloat16(load(from)); };
   for (i64 e = 0; e < width; e += LANES)
-    store(first + e, join_twins(load<Bits>(first + e) >> 16, load<Bits>(second + e)));
+    store(first + e, join_twins(rounded(first + e) >> 16, rounded(second + e)));
 }
 
 // Two rows' elements as twins, in the order of load_pair<S>. Rows of floats were woven before.
@@ -162,63 +156,68 @@ INLINE Vec add_product(Vec sum, Vec a, Vec b) {
   return TWINS ? add_twin_products(sum, a, b) : sum + a * b;
 }
 
-// c[i][:WIDE] = sum over k of a[i][k] * b(k), for ROWS rows; with ADD, on top of what is there.
-// Ticks once for every two of `depth`, or twice if that counts TWINS.
-template <int ROWS, bool ADD, bool TWINS, class B>
+// c[i][:PAIRS * WIDE] = sum over k of a[i][k] * b(k, pair), for ROWS rows; with ADD, on top of what
+// is there. Ticks once for each pair and every two of `depth`, or twice if that counts TWINS.
+template <int ROWS, int PAIRS, bool ADD, bool TWINS, class B>
 INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch,
                            Fetcher& fetcher) {
-  Vec left[ROWS], right[ROWS];
-  UNROLL for (int i = 0; i < ROWS; i++) left[i] = right[i] = Vec{};
+  Vec sums[ROWS][2 * PAIRS];
+  UNROLL for (int i = 0; i < ROWS; i++)
+    UNROLL for (int v = 0; v < 2 * PAIRS; v++) sums[i][v] = Vec{};
   // An odd depth runs one past its end, where `a` is zero and b(k) is too.
   for (i64 k = 0; k < depth; k += 2) {
-    UNROLL for (int i = 0; i <= TWINS; i++) fetcher.tick();
+    UNROLL for (int i = 0; i < PAIRS << TWINS; i++) fetcher.tick();
     UNROLL for (int half = 0; half < 2; half++) {
-      const Pair row = in_registers(b(k + half));
+      Pair row[PAIRS];
+      UNROLL for (int p = 0; p < PAIRS; p++) row[p] = in_registers(b(k + half, p));
       UNROLL for (int i = 0; i < ROWS; i++) {
         const Vec x = (Vec)(load<u32>(a + i * a_pitch + k + half) + Bits{});
-        left[i] = add_product<TWINS>(left[i], x, row.a);
-        right[i] = add_product<TWINS>(right[i], x, row.b);
+        UNROLL for (int p = 0; p < PAIRS; p++) {
+          sums[i][2 * p] = add_product<TWINS>(sums[i][2 * p], x, row[p].a);
+          sums[i][2 * p + 1] = add_product<TWINS>(sums[i][2 * p + 1], x, row[p].b);
+        }
       }
     }
   }
-  UNROLL for (int i = 0; i < ROWS; i++) {
-    float* out = c + i * c_pitch;
-    store(out, ADD ? load(out) + left[i] : left[i]);
-    store(out + LANES, ADD ? load(out + LANES) + right[i] : right[i]);
-  }
+  UNROLL for (int i = 0; i < ROWS; i++)
+    UNROLL for (int v = 0; v < 2 * PAIRS; v++) {
+      float* out = c + i * c_pitch + v * LANES;
+      store(out, ADD ? load(out) + sums[i][v] : sums[i][v]);
+    }
 }
 
 // out[i][j] = q[i] . keys[j], for ROWS rows and `count` keys, rounded up to four.
 template <int ROWS, Storage S, bool TWINS>
 static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 count, i64 width,
                      float* out, Lookahead& ahead) {
-  constexpr int TICKS = S == FLOAT32 ? 2 : 1;
-  Fetcher fetcher = ahead.claim(round_up(count, 4) / 2 * ceil_div(width, WIDE) * TICKS);
+  constexpr int AT_ONCE = 2 * BROAD;
+  Fetcher fetcher = ahead.claim(round_up(count, 4) / 2 * ceil_div(width, WIDE));
   for (i64 j = 0; j < count; j += 4) {
     Vec halves[2][ROWS];
-    UNROLL for (int h = 0; h < 2; h++) {
-      Vec first[ROWS], second[ROWS];
-      UNROLL for (int i = 0; i < ROWS; i++) first[i] = second[i] = Vec{};
-      for (i64 d = 0; d < width; d += WIDE) {
-        UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
-        if (TWINS) {
-          const Vec x = load((const u16*)keys[j + 2 * h] + d);
-          const Vec y = load((const u16*)keys[j + 2 * h + 1] + d);
-          UNROLL for (int i = 0; i < ROWS; i++) {
-            const Vec own = load(q + i * pitch + d / 2);
-            first[i] = add_twin_products(first[i], own, x);
-            second[i] = add_twin_products(second[i], own, y);
-          }
-          continue;
+    UNROLL for (int first = 0; first < 4; first += AT_ONCE) {
+      Vec sums[AT_ONCE][ROWS];
+      UNROLL for (int k = 0; k < AT_ONCE; k++)
+        UNROLL for (int i = 0; i < ROWS; i++) sums[k][i] = Vec{};
+      i64 d = 0;
+      do {
+        UNROLL for (int i = 0; i < BROAD; i++) fetcher.tick();
+        Pair x[AT_ONCE];
+        UNROLL for (int k = 0; k < AT_ONCE; k++) {
+          const void* key = keys[j + first + k];
+          x[k] = TWINS ? Pair{load((const u16*)key + d), {}} : in_registers(load_pair<S>(key, d));
         }
-        const Pair x = load_pair<S>(keys[j + 2 * h], d), y = load_pair<S>(keys[j + 2 * h + 1], d);
         UNROLL for (int i = 0; i < ROWS; i++) {
-          const Pair own = in_registers(load_pair<FLOAT32>(q + i * pitch, d));
-          first[i] += own.a * x.a, second[i] += own.a * y.a;
-          first[i] += own.b * x.b, second[i] += own.b * y.b;
+          const float* row = q + i * pitch;
+          const Pair own = TWINS ? Pair{load(row + d / 2), {}} : in_registers(load_pair<FLOAT32>(row, d));
+          UNROLL for (int k = 0; k < AT_ONCE; k++) {
+            sums[k][i] = add_product<TWINS>(sums[k][i], own.a, x[k].a);
+            if (!TWINS) sums[k][i] += own.b * x[k].b;
+          }
         }
-      }
-      UNROLL for (int i = 0; i < ROWS; i++) halves[h][i] = add_pairs(first[i], second[i]);
+      } while ((d += WIDE) < width);
+      UNROLL for (int k = 0; k < AT_ONCE; k += 2)
+        UNROLL for (int i = 0; i < ROWS; i++)
+          halves[(first + k) / 2][i] = add_pairs(sums[k][i], sums[k + 1][i]);
     }
     UNROLL for (int i = 0; i < ROWS; i++)
       store(out + i * KEYS + j, add_quads(add_pairs(halves[0][i], halves[1][i])));
@@ -232,15 +231,19 @@ static void mix_rows(const float* p, const void* const* values, i64 count, i64 w
   constexpr i64 STEP = 1 + TWINS;
   Fetcher fetcher = ahead.claim(ceil_div(width, WIDE) * ceil_div(count, 2 * STEP) * STEP);
   // Rows that are read in place often lie a power of two apart, and L1 holds few of those.
-  constexpr i64 DEPTH = ROWS < TALL ? 16 : KEYS;
-  for (i64 first = 0; first < count; first += DEPTH)
-    for (i64 e = 0; e < width; e += WIDE) {
-      const auto value = [=](i64 j) {
-        const void* const* row = values + first + STEP * j;
-        return TWINS ? load_twins<S>(row[0], row[1], e) : load_pair<S>(row[0], e);
-      };
-      const i64 depth = ceil_div(least(DEPTH, count - first), STEP);
-      multiply_block<ROWS, true, TWINS>(p + first / STEP, KEYS, value, depth, mixed + e, pitch,
-                                        fetcher);
-    }
+  constexpr i64 DEPTH = ROWS < TALL && S != FLOAT32 ? 16 : KEYS;
+  for (i64 first = 0; first < count; first += DEPTH) {
+    const i64 depth = ceil_div(least(DEPTH, count - first), STEP);
+    i64 e = 0;
+    const auto value = [&](i64 j, int pair) {
+      const void* const* row = values + first + STEP * j;
+      const i64 at = e + pair * WIDE;
+      return TWINS ? load_twins<S>(row[0], row[1], at) : load_pair<S>(row[0], at);
+    };
+    const float* own = p + first / STEP;
+    for (; e + (BROAD - 1) * WIDE < width; e += BROAD * WIDE)
+      multiply_block<ROWS, BROAD, true, TWINS>(own, KEYS, value, depth, mixed + e, pitch, fetcher);
+    if (BROAD > 1 && e < width)
+      multiply_block<ROWS, 1, true, TWINS>(own, KEYS, value, depth, mixed + e, pitch, fetcher);
+  }
 }

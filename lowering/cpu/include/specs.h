@@ -15,18 +15,33 @@ struct Keys {
   i64 count, key[KEYS];
   const i32* live;  // [row][pitch]; zero past `count`
   i64 pitch;        // zero when every row has the same keys
+  i64* shifts;      // [shift][KEYS]
 };
 
-// An operand that lies in memory as a contiguous row is read in place.
-enum Storage { COMPUTED, FLOAT32, BFLOAT16 };
+// A stretch of memory that is read for each key. It begins at an origin, which the tile decides,
+// plus a shift in bytes, which the key decides and siblings share.
+struct Source {
+  i64 shift;  // which of them
+  i64 bytes;  // zero if it is not worth fetching ahead
+  i64 late;   // whether only the values need it
+};
+
+struct Sources {
+  i64 count, shift_count;
+  const Source* each;
+  void (*origins)(Call&, const Tile&, const char** out);
+  void (*locate)(Call&, const Tile&, const Keys&);  // fills in the shifts
+};
+
+// An operand that lies in memory as a row of whole register blocks is read from there.
+enum Storage { COMPUTED, FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2 };
 
 struct Operand {
   i64 width;
   Storage storage;
-  // Where each key's row of `bytes` lies. If COMPUTED, only a hint for prefetching, and may be null.
-  i64 bytes;
-  void (*locate)(Call&, const Tile&, const Keys&, const void** out);
+  i64 source, shift;  // unless COMPUTED
   void (*compute)(Call&, const Tile&, const Keys&, float* out, i64 pitch);  // [key][pitch]
+  const u16* order;  // the element that `compute` puts in each place; null if they are in order
 };
 
 struct Dot {
@@ -37,10 +52,12 @@ struct Dot {
 
 struct Tiled {
   i64 points, siblings;  // the batch; each `siblings` points in a row have the same live keys
-  i64 rows, heads, keys, dot_count;
+  i64 rows, alike;       // each `alike` rows have the same live keys too
+  i64 heads, keys, dot_count;
   const Dot* dots;
+  Sources sources;
   void (*bounds)(Call&, i64 point, i64 row, Bounds&);
-  // Sets out[key - start] for keys in [lo, hi). Null when the bounds are the whole mask.
+  // Clears out[key - start] for the dead keys of [lo, hi). Null when the bounds are the whole mask.
   void (*live)(Call&, const Tile&, i64 row, i64 start, i64 lo, i64 hi, i32* out);
   // From planes of dots, [row][head][KEYS], to planes of results, [row][KEYS].
   void (*score)(Call&, const Tile&, const Keys&, const float* dots, float* out, i64 plane);
@@ -75,4 +92,5 @@ struct Product {
 struct Expand {
   i64 rows, product_count;
   const Product* products;
+  Sources sources;
 };

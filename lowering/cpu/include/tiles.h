@@ -62,21 +62,21 @@ struct Scorer {
   Call& call;
   const Tiled& spec;
   i64 plane;
+  i64 common_lo = 0, common_hi = 0;  // the keys within the bounds of every row
   Multiplier* multipliers;
   Bounds* bounds;
-  i32* masks;  // two: for the keys in hand and for the next
   float *dots, *results;
-  i64 common_lo = 0, common_hi = 0;  // the keys within the bounds of every row
-  const Operand* value;  // only to fetch ahead; may be null
-  Lookahead ahead{nullptr};
+  i32* masks;            // two: for the keys in hand and for the next
+  i64* shifts;           // two sets, likewise
+  const char** origins;  // [sibling][source]
+  Lookahead ahead;
 
-  Scorer(Arena& arena, Call& call, const Tiled& spec, i64 height, i64 group, i64 planes,
-         const Operand* value)
+  Scorer(Arena& arena, Call& call, const Tiled& spec, i64 height, i64 group, i64 planes)
       : call(call), spec(spec), plane(round_up(height * most(spec.heads, 1), WIDE) * KEYS),
-        value(value) {
-    i64 lines = 1 + (value ? Lookahead::room_for(*value, group) : 0);
-    for (i64 i = 0; i < spec.dot_count; i++) lines += Lookahead::room_for(spec.dots[i].key, group);
-    ahead = Lookahead(arena.take<u64>(lines));
+        ahead{arena.take<u64>(Lookahead::room_for(spec.sources, group)),
+              arena.take<Lookahead::Stretch>(spec.sources.count * group)} {
+    shifts = arena.take<i64>(2 * spec.sources.shift_count * KEYS);
+    origins = arena.take<const char*>(group * spec.sources.count);
     multipliers = arena.take<Multiplier>(spec.dot_count);
     for (i64 i = 0; i < spec.dot_count; i++) {
       Multiplier unused;
@@ -88,6 +88,8 @@ struct Scorer {
     results = arena.take<float>(planes * plane);
   }
 
+  const char** origins_of(i64 member) const { return origins + member * spec.sources.count; }
+
   // Takes up a tile and the `group - 1` siblings after it.
   bool start(Tile tile, i64 group) {
     common_lo = 0, common_hi = spec.keys;
@@ -95,9 +97,12 @@ struct Scorer {
       spec.bounds(call, tile.point, tile.first + r, bounds[r]);
       common_lo = most(common_lo, bounds[r].lo), common_hi = least(common_hi, bounds[r].hi);
     }
-    for (i64 member = 0; member < group && spec.heads; member++, tile.point++)
-      for (i64 i = 0; i < spec.dot_count; i++)
+    for (i64 member = 0; member < group; member++, tile.point++) {
+      spec.sources.origins(call, tile, origins_of(member));
+      for (i64 i = 0; i < spec.dot_count && spec.heads; i++)
         multipliers[i].read_queries(call, tile, tile.rows * spec.heads, member);
+    }
+    ahead.aim(spec.sources, origins, group);
     return !failed(call);
   }
 
@@ -111,13 +116,18 @@ struct Scorer {
       return;
     }
     i32 wanted[KEYS] = {};
-    __builtin_memset(live, 0, 4 * tile.rows * KEYS);
-    for (i64 r = 0; r < tile.rows; r++) {
-      const i64 lo = most(begin, bounds[r].lo), hi = least(end, bounds[r].hi);
+    for (i64 r = 0, until = 0; r < tile.rows; r++) {
       i32* own = live + r * KEYS;
-      if (lo >= hi) continue;
-      if (spec.live) spec.live(call, tile, tile.first + r, begin, lo, hi, own);
-      else for (i64 key = lo; key < hi; key++) own[key - begin] = 1;
+      if (r < until) {
+        __builtin_memcpy(own, own - KEYS, 4 * KEYS);
+        continue;
+      }
+      until = r + spec.alike - (r ? 0 : tile.first % spec.alike);
+      const i64 lo = most(begin, bounds[r].lo), hi = least(end, bounds[r].hi);
+      const i32 from = least(lo - begin, KEYS), to = most(hi - begin, 0);
+#pragma omp simd
+      for (i32 j = 0; j < KEYS; j++) own[j] = (from <= j) & (j < to);
+      if (spec.live && lo < hi) spec.live(call, tile, tile.first + r, begin, lo, hi, own);
 #pragma omp simd
       for (i64 j = 0; j < KEYS; j++) wanted[j] |= own[j];
     }
@@ -140,10 +150,12 @@ struct Scorer {
       next.count = 0;
       if (begin + KEYS < hi)
         find_keys(tile, begin + KEYS, least(begin + 2 * KEYS, hi), masks + turn * tile.rows * KEYS, next);
-      ahead.restart();
-      if (value && begin >= lo) ahead.add(call, *value, tile, group, both[turn ^ 1]);
-      for (i64 i = 0; i < spec.dot_count; i++) ahead.add(call, spec.dots[i].key, tile, group, next);
+      next.shifts = shifts + turn * spec.sources.shift_count * KEYS;
+      if (next.count && !failed(call)) spec.sources.locate(call, tile, next);
       if (failed(call)) return;
+      ahead.restart();
+      if (begin >= lo) ahead.add(both[turn ^ 1], true);
+      ahead.add(next, false);
       if (begin < lo) ahead.fetch_all();
       else use(both[turn ^ 1], begin, least(begin + KEYS, hi));
     }
@@ -153,7 +165,7 @@ struct Scorer {
   bool score(const Tile& tile, i64 member, const Keys& keys) {
     const i64 lines = tile.rows * spec.heads;
     for (i64 i = 0; i < spec.dot_count; i++) {
-      if (!multipliers[i].read_keys(call, tile, keys, lines)) return false;
+      if (!multipliers[i].read_keys(call, tile, origins_of(member), keys, lines)) return false;
       multipliers[i].multiply(member, lines, keys.count, dots + i * plane, ahead);
     }
     spec.score(call, tile, keys, dots, results, plane);

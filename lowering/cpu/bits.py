@@ -1,0 +1,58 @@
+"""Which bits of a loaded integer an expression reads."""
+
+from __future__ import annotations
+
+from compile_paged.ir.expr import Expr
+
+_ALL = -1  # masks are two's complement, so a negative one has every higher bit
+
+
+def power_of_two(e: Expr) -> int | None:
+    """The k for which `e` is the constant 2**k."""
+    is_power = e.op == "const" and e.attr > 0 and e.attr & (e.attr - 1) == 0
+    return e.attr.bit_length() - 1 if is_power else None
+
+
+def lowest(mask: int) -> int:
+    return (mask & -mask).bit_length() - 1
+
+
+def read(e: Expr, word: Expr, wanted: int = _ALL) -> int:
+    """A mask that holds every bit of `word` on which the `wanted` bits of `e` may depend."""
+    found, seen, stack = 0, set(), [(e, wanted)]
+    while stack:
+        x, mask = entry = stack.pop()
+        if mask and word in x.free and entry not in seen:
+            seen.add(entry)
+            if x is word:
+                found |= _within(mask, word)
+            stack += zip(x.args, _needed(x, mask), strict=True)
+    return found
+
+
+def _within(mask: int, e: Expr) -> int:
+    """Above its dtype's width, a value repeats its sign bit, or is zero."""
+    width = 8 * e.dtype.itemsize
+    return mask % (1 << width) | bool(e.dtype.is_signed and mask >> width) << (width - 1)
+
+
+def _needed(e: Expr, mask: int) -> list[int]:
+    """For each operand, the bits that decide those of `mask` in the result."""
+    args, below = e.args, _ALL if mask < 0 else (1 << mask.bit_length()) - 1
+    if e.is_int and args:
+        by = args[-1].attr if args[-1].op == "const" else None
+        if e.op in ("div", "mod") and (k := power_of_two(args[1])) is not None:
+            return [mask << k if e.op == "div" else mask % (1 << k), 0]
+        if e.op in ("shr", "shl") and by is not None and 0 <= by < 64:
+            return [mask << by if e.op == "shr" else mask >> by, 0]
+        if e.op == "bitand":
+            return [mask & (other.attr if other.op == "const" else _ALL) for other in args[::-1]]
+        if e.op in ("bitor", "bitxor"):
+            return [mask, mask]
+        if e.op == "sum":  # carries move only upwards
+            return [below >> lowest(c) for c in e.attr[0]]
+        if e.op == "cast" and args[0].is_int:
+            return [_within(mask, e)]
+        if e.op == "where":
+            return [_ALL, mask, mask]
+    return [_ALL] * len(args)

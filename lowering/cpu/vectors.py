@@ -1,0 +1,205 @@
+"""The vectors of fields.py as C++, with the types and loads of vectors.h."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FLOAT, Expr, depends
+from compile_paged.lowering.cpu import bits
+from compile_paged.lowering.cpu.fields import Field, Stream, Vector
+from compile_paged.lowering.cpu.printer import Code
+from compile_paged.lowering.cxx import formats
+from compile_paged.lowering.cxx.printer import outermost
+
+STORAGE = {
+    **{torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"},
+    **{torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"},
+}
+SCATTERED = (
+    "a key's or value's elements lie far apart, or are looked up in a large table, so they are"
+    " loaded one by one; keep the head dimension contiguous in the cache"
+)
+
+# On integers, these need only the low 32 bits of their operands to give their own.
+_INFIX = {"add": "+", "mul": "*", "truediv": "/", "prod": "*", "and": "&", "or": "|"}
+_INFIX |= {"bitand": "&", "bitor": "|", "bitxor": "^"}
+_COMPARE = {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
+
+
+def _fits(e: Expr) -> bool:
+    """Whether a lane holds the whole value. It holds the low 32 bits of any integer."""
+    if not e.is_int:
+        return True
+    low, high = algebra.interval(e)
+    inherits = e.op in ("bitand", "bitor", "bitxor", "shr") and all(map(_fits, e.args))
+    return inherits or (low >= -(2**31) and high < 2**31)
+
+
+def _list(numbers: Iterable[int]) -> str:
+    return ", ".join(map(str, numbers))
+
+
+class Row:
+    """Prints one row's vectors. Make it before the loop over keys, where its tables go."""
+
+    def __init__(self, code: Code, vectors: Sequence[Vector], lanes: int) -> None:
+        self._code, self._vectors, self._lanes = code, vectors, lanes
+        self._named: dict[str, str] = {}  # what the vectors share: words, scales
+        tables = dict.fromkeys(f.table for v in vectors for f, _ in v.fields.values() if f.table)
+        self._tables = {
+            table: code.array("float", [code.value(x) for x in table] * max(lanes // len(table), 1))
+            for table in tables
+        }
+
+    def write(self, target: str) -> None:
+        place = 0
+        for vector in self._vectors:
+            self._known = {s: self._field(*where) for s, where in vector.fields.items()}
+            self._slots = frozenset(vector.fields)
+            value = self._value(scalar.cast(vector.shape, FLOAT))
+            size = 4 * len(vector.elements)
+            self._code.line(f"__builtin_memcpy({target} + {place}, &{value}, {size});")
+            place += len(vector.elements)
+
+    def _let(self, text: str) -> str:
+        if text not in self._named:
+            self._named[text] = self._code.let("auto", text)
+        return self._named[text]
+
+    # Fields
+
+    def _start(self, stream: Stream) -> str:
+        element = self._code.element(stream.buffer, stream.dtype, stream.start)
+        return self._let(f"(const char*)&{element}")
+
+    def _field(self, field: Field, at: list[int]) -> str:
+        if run := self._run(field, at):
+            return run
+        words, shifts = self._words(field.stream, at)
+        down = f"{words} >> Bits{{{_list(shifts)}}}"
+        up = f"{words} << Bits{{{_list(32 - field.bits - s for s in shifts)}}}"
+        if field.table:
+            size = max(len(field.table), self._lanes)
+            return self._let(f"look_up<{size}>({self._tables[field.table]}, {down})")
+        if field.dtype in (FLOAT, torch.bfloat16):
+            return self._let(f"(Vec)({up} & {2**32 - 2 ** (32 - field.bits):#x}u)")
+        if field.dtype.is_signed and not field.dtype.is_floating_point:
+            return self._let(f"(Ints)({up}) >> {32 - field.bits}")
+        codes = self._let(f"(Ints)({down} & {2**field.bits - 1:#x}u)")
+        if not field.dtype.is_floating_point:
+            return codes
+        decoded = formats.decode(f"{codes}[lane]", field.dtype)
+        return self._let(f"each_lane<Vec>([&](int lane) {{ return {decoded}; }})")
+
+    def _run(self, field: Field, at: list[int]) -> str | None:
+        """Floats that lie side by side."""
+        storage, lanes = STORAGE.get(field.stream.dtype), self._lanes
+        if not storage or at != list(range(at[0], at[0] + lanes * field.bits, field.bits)):
+            return None
+        start, first = self._start(field.stream), at[0] // 8
+        if field.bits > 8:
+            return self._let(f"load_floats<{storage}>({start} + {first})")
+        second = first // lanes % 2
+        if first + (2 - second) * lanes > field.stream.bytes:
+            second = 1
+        if first < second * lanes:
+            return None
+        pair = self._let(f"widen_pair<{storage}>({start} + {first - second * lanes})")
+        return f"{pair}.{'ab'[second]}"
+
+    def _words(self, stream: Stream, at: list[int]) -> tuple[str, list[int]]:
+        """A word for each lane, and where in it the lane's field begins.
+
+        Nothing is read outside the stream: it may end where the tensor does.
+        """
+        start, lanes = self._start(stream), self._lanes
+        low, high = min(at) // 32 * 4, min(max(at) // 32 * 4 + 4, stream.bytes)
+        size = 1 << (high - low - 1).bit_length()
+        if size > 8 * lanes:
+            self._code.cautions.add(SCATTERED)
+            places = [min(bit // 32 * 4, stream.bytes - 4) for bit in at]
+            words = ", ".join(f"load<u32>({start} + {place})" for place in places)
+            shifts = [bit - 8 * place for bit, place in zip(at, places, strict=True)]
+            return self._let(f"Bits{{{words}}}"), shifts
+        if size > min(4 * lanes, stream.bytes):
+            size //= 2
+        first, second = min(low, stream.bytes - size), high - size
+        joined = [
+            bit - 8 * first if bit < 8 * (first + size) else bit - 8 * second + 32 * lanes
+            for bit in at
+        ]
+        a = b = self._let(f"load_bytes<{size}>({start} + {first})")
+        if max(joined) >= 32 * lanes:
+            b = self._let(f"load_bytes<{size}>({start} + {second})")
+        if size > 4 or a != b:
+            a = self._let(f"SHUFFLE(Bits, {a}, {b}, {_list(bit // 32 for bit in joined)})")
+        return a, [bit % 32 for bit in joined]
+
+    # Arithmetic
+
+    def _value(self, e: Expr) -> str:
+        if e not in self._known:
+            if depends(e, self._slots):
+                self._known[e] = self._let(text) if (text := self._whole(e)) else self._by_lane(e)
+            else:
+                same = self._code.value(e)
+                spread = f"{'' if e.is_int else '-'}i32({same}) + Ints{{}}"
+                self._known[e] = self._let(f"splat({same})" if e.is_float else spread)
+        return self._known[e]
+
+    def _whole(self, e: Expr) -> str | None:
+        """The operation on whole vectors, if it has such a form."""
+        op, args, value = e.op, e.args, self._value
+        if op in _INFIX:
+            return f" {_INFIX[op]} ".join(map(value, args))
+        if op in ("neg", "not"):
+            return f"{'-' if op == 'neg' else '~'}{value(args[0])}"
+        if op == "where":
+            return "{} ? {} : {}".format(*map(value, args))
+        if op == "sum":
+            terms = (
+                f"i32({formats.literal(c)}) * {value(a)}"
+                for a, c in zip(args, e.attr[0], strict=True)
+            )
+            return f"{' + '.join(terms)} + i32({formats.literal(e.attr[1])})"
+        k = bits.power_of_two(args[1]) if op in ("div", "mod") else None
+        if op == "mod" and k is not None and k < 32:
+            return f"{value(args[0])} & {2**k - 1}"
+        if op == "cast" and e.dtype == torch.int32 and args[0].is_int:
+            return value(args[0])
+        if not all(map(_fits, args)):
+            return None
+        if op == "div" and k is not None:
+            return f"{value(args[0])} >> {min(k, 31)}"
+        if op in _COMPARE:
+            return f" {_COMPARE[op]} ".join(map(value, args))
+        if op in ("shl", "shr") and algebra.within(args[1], algebra.lift(32)):
+            return (" << " if op == "shl" else " >> ").join(map(value, args))
+        if op == "cast" and e.dtype in (FLOAT, torch.bfloat16):
+            x = value(args[0])
+            x = f"__builtin_convertvector({x}, Vec)" if args[0].is_int else x
+            return x if e.dtype == FLOAT else f"round_to_bfloat16({x})"
+        return None
+
+    def _by_lane(self, e: Expr) -> str:
+        """The scalar printer's code, in a loop that the compiler may vectorise."""
+        code, slots = self._code, self._slots
+        operands = outermost(e.args, lambda x: x in slots or _fits(x) or not depends(x, slots))
+        inputs = {x: self._value(x) for x in operands if depends(x, slots)}
+        key = f"{id(e)} {list(inputs.values())}"
+        if key not in self._named:
+            if e.op == "load":
+                code.cautions.add(SCATTERED)
+            out = code.name("lanes")
+            code.line(f"{'float' if e.is_float else 'i32'} {out}[LANES];")
+            code.hoist(e)
+            with code.count("0", "LANES", simd="") as lane:
+                for x, vector in inputs.items():
+                    code.bind(x, f"{'u32' * (x.dtype == torch.uint32)}({vector}[{lane}])")
+                sign = "" if e.is_float or e.is_int else "-"
+                code.line(f"{out}[{lane}] = {sign}{code.value(e)};")
+            self._named[key] = self._let(f"load<{'Vec' if e.is_float else 'Ints'}>({out})")
+        return self._named[key]
