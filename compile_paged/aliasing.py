@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from compile_paged.passes import gradients
-from compile_paged.torch_compat import TracingContext, hint, storage_id
+from compile_paged.torch_compat import TracingContext, hint, storage_id, view_base
 
 Runner = Callable[..., Any]
 _EFFORT = 10_000  # steps of NumPy's exact search, after which two views are taken to overlap
@@ -136,7 +136,7 @@ def apart(
 
 class Placement(NamedTuple):
     relative: tuple[object, ...]  # what the passes assume
-    absolute: tuple[int, ...]  # what AOTAutograd assumes besides
+    absolute: tuple[object, ...]  # what AOTAutograd, which passes their base instead, assumes too
 
 
 class Guard:
@@ -158,14 +158,14 @@ class Guard:
     def placement(self, inputs: Sequence[Any]) -> Placement:
         pinned = [_View.of(inputs[i]).start for i in self._pinned]
         relative: list[object] = [*pinned]
-        absolute = [*pinned]
+        absolute: list[object] = [*pinned]
         for group in _sharing(inputs, self._watched, self._written):
             pairs = _overlapping(inputs, group, self._reaching)
             members = sorted(set().union(*pairs))
             if self._written.intersection(members):
                 starts = [_View.of(inputs[i]).start for i in members]
                 relative.append((*pairs, *(start - starts[0] for start in starts)))
-                absolute.append(starts[0])
+                absolute += [starts[0], *(_View.of(view_base(inputs[i])) for i in members)]
         return Placement(tuple(relative), tuple(absolute))
 
     def around(self, compiled: Runner, op_by_op: Runner) -> Runner:
