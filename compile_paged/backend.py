@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from compile_paged import aliasing, compiler, fallible, lowering
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
 from compile_paged.passes.decline import Decline
+from compile_paged.report import notices
 from compile_paged.report.records import NotFusedError
 from compile_paged.torch_compat import RestartAnalysis, TracingContext, register_backend
 
@@ -31,14 +31,21 @@ def backend(
     if TracingContext.try_get() is None:  # from `torch.export` or `make_fx`, so nothing guards it
         again = functools.partial(backend, mode=mode, options=options)
         return torch.compile(gm, backend=again, fullgraph=True)
-    return build(gm, example_inputs, settings)[0]
+    run, done = build(gm, example_inputs, settings)
+    for line in notices.warnings_of(done):
+        notices.warn(line)
+    return run
+
+
+backend.reset = notices.forget  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
 def build(
     gm: GraphModule, inputs: Sequence[Any], options: Options, optimise: bool = True
 ) -> tuple[Callable[..., Any], Compilation]:
     """Without `optimise`, whatever is not fused runs op by op."""
-    from compile_paged.debug import publish
+    if is_watched := notices.wants_artefacts(options.dump_dir):
+        from compile_paged.debug import publish
 
     optimise &= _can_optimise(inputs, options)
     if options.dump_dir:
@@ -47,7 +54,8 @@ def build(
     is_refused = options.strict and done.refusals
     run = None if is_refused else runner(gm, inputs, done, options, optimise)
     # The next compiler may restart the trace, so only now is this the graph that will run.
-    publish.publish(done, options.dump_dir)
+    if is_watched:
+        publish.publish(done, options.dump_dir)
     for listener in listeners:
         listener(done)
     if run is None:
@@ -63,7 +71,7 @@ def _can_optimise(inputs: Sequence[Any], options: Options) -> bool:
     lowering.resolve(options.target, device)
     handover.check(device, options)
     if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
-        _warn_once(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
+        notices.warn(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
         return False
     return device.type != "meta"
 
@@ -102,15 +110,6 @@ def runner(
             done.original, done.rewritten, inputs, done.changed(), options, optimise
         )
     return done.flat.around(run) if done.flat else run
-
-
-_warned: set[str] = set()
-
-
-def _warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(message, stacklevel=1)
 
 
 def register() -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,20 @@ from compile_paged import aliasing, lowering, subclasses
 from compile_paged.options import Options
 from compile_paged.passes import flex, nodes, pipeline, trace
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Fusion, Scratch
+from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.rewrite import emit, prune
 from compile_paged.passes.rewrite.calls import OpCall
-from compile_paged.report import findings
+from compile_paged.report import findings, misses
+from compile_paged.report.findings import device_of
+from compile_paged.report.outcome import Outcome
 from compile_paged.report.records import Report
-from compile_paged.torch_compat import tree_leaves
 
 _ANY_MEMORY = 1 << 50  # bytes; more than a machine has, and far from overflowing
 
 
 @dataclass
-class Compilation:
-    original: GraphModule
-    traced: GraphModule | None = None
-    plan: pipeline.Plan | None = None
-    rewritten: GraphModule | None = None  # None when the original graph is the one to run
-    refusals: list[Refusal] = field(default_factory=list)
-    fusions: list[Fusion] = field(default_factory=list)  # those whose ops are in `rewritten`
-    declined: dict[Fusion, dict[str, str]] = field(default_factory=dict)
-    kept: set[int] = field(default_factory=set)  # the ids of the example values still computed
+class Compilation(Outcome):
     flat: subclasses.Flat | None = None  # if there are subclasses, `original` is its graph
 
     @functools.cached_property
@@ -76,10 +69,6 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest()
 
 
-def device_of(fusion: Fusion) -> torch.device:
-    return tree_leaves(nodes.value(fusion.replaces[0]))[0].device  # type: ignore[no-any-return]
-
-
 def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, str]:
     """Give each step a target. The result says why any declined."""
     first = lowering.resolve(options.target, device)
@@ -97,13 +86,15 @@ def rewrite(gm: GraphModule, inputs: Sequence[Any], options: Options) -> Compila
         gm, inputs = flat.graph, flat.inputs
     result = _rewrite(gm, aliasing.apart(gm, inputs), options, expand_flex=True)
     result.flat = flat
+    if result.plan:
+        result.refusals = misses.account(result)
     return result
 
 
 def _rewrite(
     gm: GraphModule, inputs: Sequence[Any], options: Options, expand_flex: bool
 ) -> Compilation:
-    result = Compilation(gm)
+    result = Compilation(gm, target=options.target)
     try:
         result.traced = trace.trace(gm, inputs, expand_flex)
     except Decline as why:
@@ -126,5 +117,4 @@ def _rewrite(
     result.rewritten = trace.module(gm, result.traced, graph, source_hash())
     result.fusions += dict.fromkeys(n.meta["fusion"] for n in graph.nodes if "fusion" in n.meta)
     result.kept = {id(nodes.value(n)) for n in graph.nodes if nodes.name(n) != "empty_strided"}
-    result.refusals += findings.survivors(result)
     return result

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule, innermost_fn
 
-from compile_paged import backend, isolation
+from compile_paged import backend, compiler, isolation
 from compile_paged.compiler import Compilation
-from compile_paged.options import parse
+from compile_paged.options import Options, parse
 from compile_paged.report import breaks
 from compile_paged.report.records import Report
+from compile_paged.torch_compat import uncompiled
 
 KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
 
 
 @contextlib.contextmanager
-def collecting() -> Iterator[Report]:
-    """A report on all that the backend compiles meanwhile."""
-    report = Report()
+def collecting(fuses_whole: Callable[[], bool] = bool) -> Iterator[Report]:
+    """A report on all that the backend compiles meanwhile.
+
+    `fuses_whole` is asked afterwards, and only if need be, whether `fullgraph=True` is good advice.
+    """
+    report, stops = Report(), dict[str, breaks.Break]()
 
     def add(done: Compilation) -> None:
         report.matches += done.report.matches
@@ -31,10 +35,30 @@ def collecting() -> Iterator[Report]:
 
     backend.listeners.append(add)
     try:
-        with breaks.watching(report.graph_breaks):
+        with breaks.watching(stops):
             yield report
+        if all(stop.setting for stop in stops.values()) and stops and fuses_whole():
+            for stop in stops.values():
+                stop.advice = stop.setting
     finally:
         backend.listeners.remove(add)
+        for stop in stops.values():
+            stop.add_to(report)
+
+
+def _fuses_whole(
+    fn: Callable[..., Any], args: Any, kwargs: Any, dynamic: bool | None, settings: Options
+) -> bool:
+    """Trace `fn` as one graph, and stop before any of it runs."""
+    found: list[Compilation] = []
+
+    def trial(gm: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        found.append(compiler.rewrite(gm, inputs, settings))
+        raise NotImplementedError
+
+    with isolation.fresh_dynamo(), contextlib.suppress(Exception):  # whatever Dynamo refuses
+        torch.compile(fn, backend=trial, dynamic=dynamic, fullgraph=True)(*args, **kwargs)
+    return any(done.fusions and not done.refusals for done in found)
 
 
 def explain(
@@ -50,7 +74,7 @@ def explain(
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module, not {type(fn).__name__}")
     settings = parse(None, options)
-    fn = fn._orig_mod if isinstance(fn, OptimizedModule) else innermost_fn(fn)
+    fn = uncompiled(fn)
 
     def run(*args: Any, **kwargs: Any) -> Report:
         sandbox = isolation.Sandbox()
@@ -59,8 +83,9 @@ def explain(
             runner, done = backend.build(gm, inputs, settings, optimise=False)
             return sandbox.guard(runner, done.written_inputs())
 
+        trial = functools.partial(_fuses_whole, fn, args, kwargs, dynamic, settings)
         own, args, kwargs = sandbox.copy((fn, args, kwargs))
-        with collecting() as report, isolation.fresh_dynamo(), contextlib.closing(sandbox):
+        with collecting(trial) as report, isolation.fresh_dynamo(), contextlib.closing(sandbox):
             torch.compile(own, backend=paged, dynamic=dynamic, fullgraph=fullgraph)(*args, **kwargs)
         return report
 

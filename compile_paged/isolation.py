@@ -13,7 +13,8 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch._dynamo import convert_frame, eval_frame, pgo
+
+from compile_paged.torch_compat import cached_code, convert_frame, eval_frame, pgo
 
 T = TypeVar("T")
 _OPAQUE = (type, FunctionType, ModuleType)  # `deepcopy` does not look inside these either
@@ -77,7 +78,7 @@ def fresh_dynamo() -> Iterator[None]:
     It keeps compiled code, its count of recompiles and its verdict "never compile this" on code
     objects. So functions that have compiled code borrow a copy of their code object meanwhile.
     """
-    in_use = {id(code): code for code in _codes() if eval_frame._debug_get_cache_entry_list(code)}
+    in_use = {id(code): code for code in _codes() if cached_code(code)}
 
     def forget() -> None:
         for code in _codes():

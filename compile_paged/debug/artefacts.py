@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph
 
-from compile_paged import compiler, lowering
+from compile_paged import lowering
 from compile_paged.compiler import Compilation
 from compile_paged.ir.formula import describe
 from compile_paged.ir.spec import Step
@@ -22,7 +22,7 @@ from compile_paged.passes.rewrite.calls import OpCall
 from compile_paged.report import findings
 from compile_paged.report.names import Names
 
-_SUFFIXES = {"cpu": "cpp", "triton": "py"}
+_SUFFIXES = {"cpu": "cpp", "cuda": "cu", "triton": "py"}
 _ASSIGNMENT = re.compile(r"\s+(\w+)(:| =)")
 _PREAMBLE = "import torch\nfrom torch import device, inf, nan\n"
 
@@ -73,7 +73,7 @@ class Artefacts:
             if key not in self.kernels:
                 words = list(map(self.names, (*call.inputs, *call.results, *call.scratch)))
                 buffers = [w if words.count(w) == 1 else f"{w}_{i}" for i, w in enumerate(words)]
-                name, device = f"{len(self.kernels)}_{kind}", compiler.device_of(fusion)
+                name, device = f"{len(self.kernels)}_{kind}", findings.device_of(fusion)
                 self.kernels[key] = Kernel(name, *key, device, buffers, source_of(fusion.anchor))
             self.kernels[key].calls += 1
         self.kernels_of[call] = [self.kernels[key] for key in keys]

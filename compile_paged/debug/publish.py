@@ -13,22 +13,21 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 import torch
-from torch._logging import trace_structured
-from torch._logging._internal import trace_log
 
 from compile_paged.compiler import Compilation
 from compile_paged.debug import page
 from compile_paged.debug.artefacts import Artefacts
-from compile_paged.export import mlir
+from compile_paged.export import importer
+from compile_paged.report import notices
+from compile_paged.torch_compat import TracingContext, trace_structured
 
 log = logging.getLogger("compile_paged")
 Folder = str | os.PathLike[str]
 
 
 def publish(done: Compilation, dump_dir: Folder | None) -> None:
-    if log.isEnabledFor(logging.INFO):
-        log.info("%s", done.report.summary())
-    is_traced = any(getattr(handler, "root_dir", None) for handler in trace_log.handlers)
+    log.info("%s", done.report.summary())
+    is_traced = notices.is_traced()
     if not (dump_dir or is_traced or log.isEnabledFor(logging.DEBUG)):
         return
     artefacts = Artefacts(done)
@@ -72,7 +71,7 @@ def _function(done: Compilation) -> str:
     """The outermost function that computes something, and is no decorator's wrapper."""
     stacks = (node.meta.get("stack_trace") for node in reversed(done.original.graph.nodes))
     frames = re.findall(r'File "(.*)", line (\d+)', next(filter(None, stacks), ""))
-    codes = torch._guards.TracingContext.get_traced_code() or []
+    codes = TracingContext.get_traced_code() or []
     callers = [
         code
         for file, line in frames
@@ -86,8 +85,8 @@ def _function(done: Compilation) -> str:
 def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
     function = _function(artefacts.done)
     texts = {path: text() for path, text in artefacts.files().items()}
-    if artefacts.done.rewritten and not mlir.absent():
-        texts["5_mlir.mlir"] = mlir.dump(artefacts.done.rewritten)
+    if artefacts.done.rewritten and not importer.absent():
+        texts["5_mlir.mlir"] = importer.dump(artefacts.done.rewritten)
     texts["index.html"] = page.render(artefacts, function, list(texts))
     with _writing(dump_dir) as root:
         folder = _claim(root, re.sub(r"[^A-Za-z0-9]+", "_", function).strip("_")[:60])

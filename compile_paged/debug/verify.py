@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_paged import inductor, ops
 from compile_paged.compiler import Compilation
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Result
-from compile_paged.passes.survey import Role
+from compile_paged.report.flow import Sweep
 from compile_paged.report.names import is_view
+from compile_paged.report.reads import Inputs
 from compile_paged.report.records import VerifyError, code_at, short
+from compile_paged.torch_compat import storage_id, tree_leaves, tree_map_only
 
 HALVES = (torch.float16, torch.bfloat16)
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 1e-3}
@@ -56,6 +57,7 @@ def runner(done: Compilation) -> Callable[..., Any]:
         # Both runs draw the same random numbers.
         with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
             result = _Fused(done, record).run(*args)
+        torch.autograd.graph.increment_version([args[i] for i in written])
         _Original(done, record).run(*shadows)
         return result
 
@@ -75,15 +77,11 @@ def _laid_out(like: Tensor, data: Tensor) -> Tensor:
 
 def _shadows(args: tuple[Any, ...], written: list[int]) -> list[Any]:
     """The arguments, with a copy of each storage that is written."""
-
-    def key(x: Tensor) -> int:
-        return x.untyped_storage()._cdata
-
-    copies = {k: _bytes(x).clone() for k, x in {key(args[i]): args[i] for i in written}.items()}
-    return [
-        _laid_out(x, copies[key(x)]) if isinstance(x, Tensor) and key(x) in copies else x
-        for x in args
-    ]
+    changed = {storage_id(args[i]): args[i] for i in written}
+    copies = {key: _bytes(x).clone() for key, x in changed.items()}
+    keys = (storage_id(x) if isinstance(x, Tensor) and copies else None for x in args)
+    pairs = zip(args, keys, strict=True)
+    return [_laid_out(x, copies[key]) if key in copies else x for x, key in pairs]
 
 
 class _Run(Interpreter):
@@ -143,6 +141,9 @@ class _Original(_Run):
                 self.pending.setdefault((fusion, self.scene.memory.storage[write]), []).append(
                     write
                 )
+        sweep = Sweep(Inputs(done.original, self.scene.memory), ends=set())
+        flows = sweep.flows.items()
+        self.cached = {n for n, f in flows if f.reads and not (f.products or f.is_weight)}
         self.precise: dict[Node, Any] = {}
         self.expected: dict[tuple[Fusion, Node], tuple[Tensor, list[tuple[Node, Tensor]]]] = {}
 
@@ -178,7 +179,7 @@ class _Original(_Run):
             elif x not in self.precise and x in nodes.written(node):
                 value = value.clone()
             is_factor = name in ("sdpa", "mul", *nodes.PRODUCTS) and x in factors
-            if is_factor and self.scene.survey[x] & Role.CACHED and value.dtype == torch.float32:
+            if is_factor and x in self.cached and value.dtype == torch.float32:
                 value = value.where(value.abs() < _HUGE, 0.0)
             return value
 

@@ -3,80 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+import torch
 from torch.fx import Node
 
-from compile_paged.ir.spec import Attention, Step, Tiled
+from compile_paged import lowering
+from compile_paged.ir.spec import Attention, Step
 from compile_paged.passes import nodes
-from compile_paged.passes.decline import Decline, source_of
-from compile_paged.passes.fusion import Fusion
-from compile_paged.passes.lift.lifter import refs
-from compile_paged.passes.pipeline import Refusal
-from compile_paged.passes.survey import Role
-from compile_paged.report import breaks
+from compile_paged.passes.decline import source_of
+from compile_paged.passes.fusion import Fusion, Scratch
+from compile_paged.report import breaks, misses
 from compile_paged.report.names import Names, bytes_of, is_view
-from compile_paged.report.records import Match, Miss, Report, grouped, place
+from compile_paged.report.outcome import Outcome
+from compile_paged.report.records import Match, Report, grouped, place
 from compile_paged.report.words import Words
+from compile_paged.torch_compat import tree_leaves
 
-if TYPE_CHECKING:
-    from compile_paged.compiler import Compilation
-
-_STILL_SCORED = (
-    "the scores are still built in full",
-    "drop that use of the scores, or keep only a maximum or a sum along the keys",
-)
-_STILL_GATHERED = (
-    "the pages are still gathered in full",
-    "drop that use of the pages, or compute it before they are written to the cache",
-)
+_OWN_DEVICES = ("cpu", "meta")  # `reference` is at home on these
 
 
-def report(done: Compilation) -> Report:
-    return Report(list(_matches(done)), _misses(done.refusals), breaks.ending(done.original), 1)
+def report(done: Outcome) -> Report:
+    stops = [stop.record()] if (stop := breaks.ending(done.original)) else []
+    return Report(list(_matches(done)), misses.worded(done.refusals), stops, 1)
 
 
-def _misses(refusals: list[Refusal]) -> list[Miss]:
-    """A gather that fails as its attention did is the same miss."""
-    graver = [r.why.reason for r in refusals if r.kind != "cache_gather"]
-    return [
-        Miss(r.kind, r.why.reason, source_of(r.why.node or r.root), r.why.advice)
-        for r in refusals
-        if r.kind != "cache_gather" or not any(r.why.reason in reason for reason in graver)
-    ]
+def device_of(fusion: Fusion) -> torch.device:
+    return tree_leaves(nodes.value(fusion.replaces[0]))[0].device  # type: ignore[no-any-return]
 
 
-def survivors(done: Compilation) -> Iterator[Refusal]:
-    """A fused op saves little while other code still has its scores or its pages built."""
+def _steps(done: Outcome, fusion: Fusion) -> Iterator[tuple[Step, str]]:
+    """Each step that runs for an op, such as the scan of its mask, and the step's target."""
     assert done.plan is not None
-    scene = done.plan.scene
-
-    def runs(node: Node) -> bool:
-        is_kept = node.op != "output" and id(nodes.value(node)) in done.kept
-        return is_kept and node not in scene.replaced
-
-    for part in (part for fusion in done.fusions for part in fusion.parts or [fusion]):
-        if not isinstance(step := part.steps[principal(part.steps)], Tiled):
-            continue
-        operands = [d.k for d in step.dots] + list(filter(None, [getattr(step, "value", None)]))
-        caches = {ref.base for ref in refs(*operands) if scene.memory.may_be_cache(ref.base)}
-        left = [n for n in part.region if nodes.is_tensor(n) and runs(n)]
-        scores = [
-            n for n in left if nodes.name(n) in nodes.PRODUCTS and scene.survey[n] & Role.SCORES
-        ]
-        gathers = [n for n in left if nodes.name(n) in nodes.GATHERS]
-        pages = [n for n in gathers if scene.memory.base[nodes.operands(n)[0]] in caches]
-        if not (node := next(iter(scores + pages), None)):
-            continue
-        while (is_own := node in left or is_view(node)) and any(map(runs, nodes.readers(node))):
-            node = next(filter(runs, nodes.readers(node)))
-        use = "" if is_own else f", for {nodes.label(node)}"
-        what, advice = _STILL_SCORED if scores else _STILL_GATHERED
-        why = Decline(f"{what} beside the fused op{use}", node, advice)
-        yield Refusal(part.kind, part.anchor, why)
+    scans = [x for x in done.plan.calls[fusion].inputs if isinstance(x, Scratch)]
+    for call in map(done.plan.calls.__getitem__, (fusion, *scans)):
+        yield from zip(call.program.steps, call.program.targets, strict=True)
 
 
-def absorbed(done: Compilation) -> dict[Node, Fusion]:
+def on_reference(done: Outcome, fusion: Fusion) -> str:
+    """Why some step of an op runs op by op on an accelerator, if one does unasked."""
+    device = device_of(fusion)
+    steps = [step for step, target in _steps(done, fusion) if target == "reference"]
+    if not steps or done.target == "reference" or device.type in _OWN_DEVICES:
+        return ""
+    declined = lowering.choose(steps[0], lowering.resolve(done.target, device), device)[1]
+    reasons = declined or {"triton": lowering.target("triton").unavailable(device)}
+    return "; ".join(f"{name}: {why}" for name, why in reasons.items())
+
+
+def _cautions(done: Outcome, fusion: Fusion) -> tuple[str, ...]:
+    device = device_of(fusion)
+    found = [
+        c for step, name in _steps(done, fusion) for c in lowering.cautions(name, step, device)
+    ]
+    if why := on_reference(done, fusion):
+        found.append(f"It runs op by op on `reference`, wholly or in part ({why}).")
+    return tuple(dict.fromkeys(found))
+
+
+def absorbed(done: Outcome) -> dict[Node, Fusion]:
     """The traced nodes that no longer run. Of several matches that share one, the first has it."""
     found: dict[Node, Fusion] = {}
     for fusion in done.fusions:
@@ -95,7 +79,7 @@ def principal(steps: Sequence[Step]) -> int:
     return next((i for i, step in enumerate(steps) if isinstance(step, Attention)), 0)
 
 
-def _matches(done: Compilation) -> Iterator[Match]:
+def _matches(done: Outcome) -> Iterator[Match]:
     if not done.fusions:
         return
     assert done.plan is not None and done.traced is not None
@@ -104,7 +88,7 @@ def _matches(done: Compilation) -> Iterator[Match]:
     owned = {owners[group[0]]: group for group in grouped(owners, owners.get)}
     for fusion in done.fusions:
         call, parts = done.plan.calls[fusion], fusion.parts or [fusion]
-        main = principal(call.program.steps)
+        main, cautions = principal(call.program.steps), _cautions(done, fusion)
         # One launch of writes is one match of each kind in it.
         for members in grouped(parts, lambda part, call=call: part.kind if call.written else part):  # type: ignore[misc]
             first, steps = members[0], [part.steps[main] for part in members]
@@ -120,6 +104,7 @@ def _matches(done: Compilation) -> Iterator[Match]:
                 bytes_avoided=None if None in sizes else sum(filter(None, sizes)),
                 declined=done.declined[fusion],
                 unbounded=words.unbounded(steps[0]),
+                cautions=cautions,
                 spec=call.program.steps[main],
                 program=call.program,
             )

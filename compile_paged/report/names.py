@@ -16,6 +16,7 @@ from compile_paged.passes.memory import Ref
 from compile_paged.report.records import code_at
 
 _ASSIGNED = re.compile(r"([\w.]+) = ")
+_LARGE = 65_537  # a prime, and so a multiple of no other extent
 _LAST_WORD = re.compile(r"([^\W\d]\w*)([\W\d]*)$")
 
 
@@ -72,14 +73,21 @@ def traced(size: int | torch.SymInt) -> int | None:
     return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
 
 
+def extents(node: Node) -> list[int | None]:
+    return list(map(traced, nodes.value(node).shape))
+
+
+def elements(node: Node) -> int:
+    """For comparing tensors. An extent that depends on a tensor's contents counts as large."""
+    return math.prod(_LARGE if n is None else n for n in extents(node))
+
+
 def bytes_of(node: Node) -> int | None:
-    example = nodes.value(node)
-    shape = list(map(traced, example.shape))
-    return None if None in shape else math.prod(shape, start=example.element_size())  # type: ignore[arg-type]
+    return None if None in extents(node) else elements(node) * nodes.value(node).element_size()
 
 
 def type_of(node: Node) -> str:
     """As in "bfloat16[8, 32, 128]"."""
     example = nodes.value(node)
-    shape = ", ".join("?" if n is None else str(n) for n in map(traced, example.shape))
+    shape = ", ".join("?" if n is None else str(n) for n in extents(node))
     return f"{str(example.dtype).removeprefix('torch.')}[{shape}]"

@@ -37,6 +37,7 @@ class Match:
     unbounded: str  # why its cost does not simply follow the live keys, if so
     spec: Step = field(repr=False)
     program: Program = field(repr=False)
+    cautions: tuple[str, ...] = ()  # the slow paths that its kernels take, and what would help
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Report:
         counts = Counter(f"{m.kind} ({m.target})" for m in self.matches)
         parts = ["fused " + (", ".join(f"{n} {what}" for what, n in counts.items()) or "nothing")]
         parts += [plural(len(self.misses), "miss", "es")] if self.misses else []
+        slow = sum(bool(match.cautions) for match in self.matches)
+        parts += [f"{slow} on a slow path"] if slow else []
         parts += [plural(len(self.graph_breaks), "graph break")] if self.graph_breaks else []
         return "; ".join(parts)
 
@@ -134,7 +137,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def folded(matches: Iterable[Match]) -> list[list[Match]]:
     """Equal layers together."""
-    return grouped(matches, lambda m: (m.kind, m.target, m.source, m.description))
+    return grouped(matches, lambda m: (m.kind, m.target, m.source, m.description, m.cautions))
 
 
 def rows(report: Report) -> list[tuple[str, ...]]:
@@ -144,9 +147,8 @@ def rows(report: Report) -> list[tuple[str, ...]]:
         first, sizes = group[0], [m.bytes_avoided for m in group]
         avoided = byte_size(None if None in sizes else sum(filter(None, sizes)))
         lines = _spans(first.source, [line for m in group for line in m.lines])
-        result.append(
-            (str(len(group)), first.kind, first.target, avoided, lines, first.description)
-        )
+        target = first.target + " (slow path)" * bool(first.cautions)
+        result.append((str(len(group)), first.kind, target, avoided, lines, first.description))
     return result
 
 
@@ -157,6 +159,8 @@ def remarks(report: Report) -> list[str]:
         for target, why in match.declined.items():
             title = f"{match.kind} runs on {match.target}, since {target} declined"
             found.append(_entry(match.source, title, why))
+        title = f"{match.kind} is fused, but takes a slow path on {match.target}"
+        found += [_entry(match.source, title, caution) for caution in match.cautions]
         if match.unbounded:
             advice = "mask by comparing positions with lengths, and fill with -inf"
             title = f"{match.kind} is fused, but its mask gave no bound"

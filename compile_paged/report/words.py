@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import TRUE, ZERO, Expr, depends, find, slot, walk
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, depends, find, slot, walk
 from compile_paged.ir.formula import formula
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Store, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene, Scratch
 from compile_paged.passes.memory import Ref
-from compile_paged.passes.survey import Role
-from compile_paged.report.names import Names, traced
+from compile_paged.report.names import Names, extents, is_view, traced
 from compile_paged.report.records import plural
 
-_MOST_NAMES, _MOST_TERMS = 4, 12
+_MOST_NAMES, _MOST_TERMS = 4, 8
 
 
 class Words:
@@ -73,7 +73,9 @@ class Words:
             yield "packed batch"
         elif queries > 1:
             yield f"{queries} queries a request"
-        yield from _modifiers(self.scene, step)
+        if self._is_causal(step, step.hi):
+            yield "causal"
+        yield from _modifiers(step)
 
     def _indexer(self, step: Indexer) -> Iterator[str]:
         yield plural(self._count([step.head]), "head")
@@ -81,41 +83,70 @@ class Words:
         yield from self._keys(step, step.term, step.logit)
         yield f"top-{self._number(step.rank.extent)}" if step.rank else "logits only"
 
-    def _dimension(self, load: Expr, axis: Expr) -> int | None:
-        """The dimension of the loaded tensor along which `axis` moves."""
+    def _dimensions(self, load: Expr, axis: Expr) -> list[int]:
+        """The dimensions of the loaded tensor along which `axis` moves, the outermost first."""
         ref, stride = load.args[0].attr, algebra.coefficient(load.args[1], axis)[0]
         if not isinstance(ref, Ref) or stride is ZERO or not stride.static:
-            return None
+            return []
         example = nodes.value(ref.base)
         step = self.sizes.traced(stride) * load.dtype.itemsize / example.element_size()
-        layout = zip(map(traced, example.shape), map(traced, example.stride()), strict=True)
-        return next((i for i, (n, s) in enumerate(layout) if n and s and s <= step < n * s), None)
+        reach = step * self.sizes.traced(axis.extent)
+        layout = enumerate(zip(_shape(load), map(traced, example.stride()), strict=True))
+        return [i for i, (n, s) in layout if n and n > 1 and s and step < n * s and s < reach]
 
     def _heads(self, step: Tiled) -> tuple[int, int, int]:
         """(KV heads, query heads to each, query tokens to a request)."""
         dot = step.dots[0]
         q, k = (_data(x, dot.axis) for x in (dot.q, dot.k))
         masked = step.lo.free | step.hi.free | (step.live.free if step.live is not TRUE else set())
-        per_request = masked.union(*(e.free for e in find("index", dot.k)))
+        tables = (x for e in find("index", dot.k) for x in find("load", e))
+        per_request = masked.union(*(x.free for x in tables))
         heads = [v for v in step.batch if v not in per_request]
-        kv_heads = self._count(heads)
-        if k and not find("index", k) and heads:
-            kv_heads = self._dense_heads(k, dot.axis, step.key)
+        kv_heads = self._kv_heads(step, k, heads) if k else self._count(heads)
         rows = [
             v for v in step.rows if v not in masked and not (step.runs and v is step.runs.token)
         ]
         if q and rows:
-            places = {v: self._dimension(q, v) for v in (*heads, *rows)}
-            shared = [v for v in rows if any(places[v] == places[h] for h in heads)]
+            places = {v: self._dimensions(q, v)[-1:] for v in (*step.batch, *rows)}
+            shared = [v for v in rows if any(places[v] == places[h] for h in step.batch)]
             has_own_axis = _shape(q)[4:] or kv_heads == 1 or len(rows) < len(step.rows)
-            rows = shared or ([max(rows, key=lambda v: places[v] or 0)] if has_own_axis else [])
+            rows = shared or ([max(rows, key=places.__getitem__)] if has_own_axis else [])
         return kv_heads, self._count(rows), self._count(v for v in step.rows if v not in rows)
 
-    def _dense_heads(self, load: Expr, axis: Expr, key: Expr) -> int:
-        """Requests and heads may have become one axis, so ask the cache's shape."""
-        known = {self._dimension(load, v) for v in (axis, key)}
-        others = [n for i, n in enumerate(_shape(load)) if i not in known]
-        return others[-1] or 1 if len(others) > 1 else 1
+    def _kv_heads(self, step: Tiled, k: Expr, unlisted: list[Expr]) -> int:
+        """Requests and heads may have become one axis, so ask the cache's shape.
+
+        Of its dimensions that the batch moves along, heads are the innermost. The first of all is
+        the requests', unless a table picks those.
+        """
+        moves = {v: self._dimensions(k, v) for v in step.batch}
+        if not (spanned := [d for dimensions in moves.values() for d in dimensions]):
+            return self._count(unlisted)
+        inner = max(spanned)
+        own = [v for v in step.batch if inner in moves[v]]
+        is_listed = any(find("load", e) for e in find("index", k))
+        if not inner and not (is_listed and (own != list(step.batch) or own == unlisted)):
+            return 1
+        return min(self._count(own), _shape(k)[inner] or 1)
+
+    def _is_causal(self, step: Tiled, hi: Expr) -> bool:
+        """Whether the last key that a query sees is itself, taken as the last of its request."""
+        if (hi := _unclamped(hi)).op == "min":
+            return any(self._is_causal(step, x) for x in hi.args)
+        if hi.op == "where":  # one arm may be for padding
+            return all(self._is_causal(step, x) for x in hi.args[1:] if x is not ZERO)
+        moving = [v for v in step.rows if v in _without_loads(hi).free]
+        loads = dict.fromkeys(find("load", hi), ZERO)
+        rest = scalar.substitute(hi, loads | dict.fromkeys(moving, ZERO))
+        if not rest.static or not depends(hi, step.rows):
+            return False
+        if not moving:  # each query's position is loaded
+            return self.sizes.traced(rest) == 1 and hi.op not in ("max", "load")
+        if len(moving) > 1 or algebra.coefficient(_without_loads(hi), moving[0])[0] is not ONE:
+            return False
+        end = 0 if loads else self.sizes.traced(step.key.extent)
+        ends = 1, end - self.sizes.traced(moving[0].extent) + 1
+        return self.sizes.traced(rest) in ends or math.isnan(self.sizes.traced(rest))
 
     def _keys(self, step: Tiled, *scores: Expr) -> Iterator[str]:
         dot = step.dots[0]
@@ -130,10 +161,13 @@ class Words:
         elif lookups and not _is_index_list(step):
             yield "token table"
         elif not lookups:
-            yield "one page or cache row a request" if find("index", dot.k) else "dense cache"
+            picks = find("index", dot.k)
+            if not any(step.key in e.free for e in picks) and not find("div", dot.k):
+                yield "one page or cache row a request" if picks else "dense cache"
         window = algebra.sub(_unclamped(step.hi), _unclamped(step.lo))
         if step.lo is not ZERO and window.static and not _is_scanned(step):
-            yield f"window {self._number(window)}"
+            is_last = not depends(step.hi, step.rows) or self._is_causal(step, step.hi)
+            yield f"{'window' if is_last else 'band of'} {self._number(window)}"
         if (data := _data(dot.k, dot.axis)) and data.dtype.itemsize == 1:
             products = [e for e in _floats(dot.k, *scores) if e.op in ("mul", "truediv")]
             factors = [x for e in products if not depends(e, _rows(step)) for x in e.args]
@@ -145,8 +179,14 @@ class Words:
             return "reads keys from the mask's first live one to its last"
         if step.lo is ZERO and step.hi is step.key.extent:
             return "reads all keys" if step.live is TRUE else "reads the keys that the mask keeps"
-        lo, hi = (self._bound(e, step) for e in (step.lo, step.hi))
-        return f"reads keys [{lo}, {hi})" + " that the mask keeps" * (step.live is not TRUE)
+        keys = "keys" if step.live is TRUE else "the keys that the mask keeps,"
+        lo, hi = (_unclamped(e) for e in (step.lo, step.hi))
+        if _is_short_sum(lo) and _is_short_sum(hi):
+            return f"reads {keys} [{self._bound(lo, step)}, {self._bound(hi, step)})"
+        is_causal = self._is_causal(step, step.hi)
+        end = "each query's own position" if is_causal else self._bound(hi, step)
+        start = "" if lo is ZERO else f"from {self._bound(lo, step)} "
+        return f"reads {keys} {start}up to {end}"
 
     def _bound(self, e: Expr, step: Tiled) -> str:
         """Loads by name alone, and rows as the query's position `i`."""
@@ -162,9 +202,11 @@ class Words:
             is_read = self.sizes.hint(symbol) is None and symbol in self.sizes.definition
             return self.names(self.sizes.definition[symbol]) if is_read else self._number(x)
 
-        if len(list(walk(_without_loads(e := _unclamped(e))))) > _MOST_TERMS:
-            return f"f({', '.join(dict.fromkeys(filter(None, map(name, find('load', e)))))})"
-        return formula(e, name)
+        if _is_short_sum(e):
+            return formula(e, name)
+        sources = list(dict.fromkeys(filter(None, map(name, find("load", e)))))
+        sources += ["the query's position"] * depends(_without_loads(e), step.rows)
+        return f"a bound set by {' and '.join(sources) or 'the sizes'}"
 
     def _scatter(self, steps: list[Step]) -> str:
         nests = [nest for step in steps if isinstance(step, Scatter) for nest in step.nests]
@@ -249,9 +291,19 @@ def _dequantises(store: Store) -> bool:
 
 
 def _unclamped(e: Expr) -> Expr:
+    """Without what merely keeps it between zero and the number of keys."""
     while e.op in ("min", "max") and e.args[0].static != e.args[1].static:
+        if e.op == "max" and ZERO not in e.args:
+            break
         e = e.args[e.args[0].static]
     return e
+
+
+def _is_short_sum(e: Expr) -> bool:
+    """Whether it reads better as a formula than in words."""
+    plain = _without_loads(e)
+    is_sum = not any(find(op, plain) for op in ("where", "min", "max", "div", "mod"))
+    return is_sum and len(list(walk(plain))) <= _MOST_TERMS and len(find("slot", plain)) < 2
 
 
 def _is_scanned(step: Tiled) -> bool:
@@ -273,10 +325,8 @@ def _is_block_list(step: Tiled) -> bool:
     return isinstance(step, Attention) and is_partial and one_page
 
 
-def _modifiers(scene: Scene, step: Attention) -> Iterator[str]:
+def _modifiers(step: Attention) -> Iterator[str]:
     arithmetic = _floats(step.score)
-    if depends(_without_loads(step.hi), step.rows):
-        yield "causal"
     if caps := [e for e in arithmetic if e.op == "tanh"]:
         factors = (x for e in arithmetic if e.op == "mul" and caps[0] in e.args for x in e.args)
         yield "soft cap" + "".join(f" {formula(x)}" for x in factors if x.op == "const")
@@ -285,10 +335,17 @@ def _modifiers(scene: Scene, step: Attention) -> Iterator[str]:
         yield "ALiBi"
     results = [store.value for store in step.outputs]
     extras = [x.args[0].attr for x in find("load", *find("exp", *results))]
-    if any(isinstance(x, Ref) and not scene.survey[x.base] & Role.STATISTIC for x in extras):
+    if any(isinstance(x, Ref) and _is_learned(x.base) for x in extras):
         yield "sinks"
     if find("log", *results):
         yield "log-sum-exp"
+
+
+def _is_learned(node: Node) -> bool:
+    """Whether it is a logit for each head, and no statistic of other keys."""
+    while (nodes.is_pointwise(node) or is_view(node)) and nodes.operands(node):
+        node = nodes.operands(node)[0]
+    return node.op != "call_function" and sum(n != 1 for n in extents(node)) < 2
 
 
 def _without_loads(e: Expr) -> Expr:

@@ -1,0 +1,239 @@
+"""Account for every cache: what the final graph still does to one, unfused, is a miss.
+
+A recogniser that declined knows best why, so its reason is kept. The rest are explained here.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from compile_paged.passes import memory, nodes
+from compile_paged.passes.decline import Decline, source_of
+from compile_paged.passes.lift import lifter
+from compile_paged.passes.pipeline import Refusal
+from compile_paged.report import breaks
+from compile_paged.report.flow import Site, Sweep
+from compile_paged.report.names import elements, extents, is_view
+from compile_paged.report.outcome import Outcome
+from compile_paged.report.reads import Inputs, Read, Sign
+from compile_paged.report.records import Miss
+
+_ACCUMULATING = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
+_PLAIN_FORM = "write it as `(q @ k.mT).masked_fill(dead, -torch.inf).softmax(-1) @ v`"
+_INDEXER_FORM = "write it as `((q @ k.mT).relu() * weights).sum(heads).topk(k)`"
+_SHORTEST_ROW = 8  # rows of rotary tables end in pairs
+
+
+class AtBreak(Decline):
+    """A miss whose line is in no graph."""
+
+    def __init__(self, miss: Miss) -> None:
+        super().__init__(miss.reason, advice=miss.advice)
+        self.source = miss.source
+
+
+def account(done: Outcome) -> list[Refusal]:
+    """All the misses of a graph that was traced, those in `done.refusals` included."""
+    return _Audit(done).refusals
+
+
+def worded(refusals: list[Refusal]) -> list[Miss]:
+    def source(r: Refusal) -> str:
+        return r.why.source if isinstance(r.why, AtBreak) else source_of(r.why.node or r.root)
+
+    return [Miss(r.kind, r.why.reason, source(r), r.why.advice) for r in refusals]
+
+
+class _Audit:
+    def __init__(self, done: Outcome) -> None:
+        assert done.plan is not None
+        self.done, self.plan, self.memory = done, done.plan, done.plan.scene.memory
+        self.inputs = Inputs(done.original, self.memory)
+        expanded = {x for f in done.fusions if f.kind == "mla_expand" for x in f.replaces}
+        self.sweep = Sweep(self.inputs, expanded)
+        self.refusals = [r for r in done.refusals if r.root not in self.sweep.cache_free]
+        self.covered: set[Node] = set()  # what belongs to a match or a miss already
+        attended = {p for s in self.sweep.sites if s.kind == "attention" for p in s.products}
+        for site in self.sweep.sites:
+            if site.kind == "attention" or attended.isdisjoint(site.products):
+                self._site(site)
+        self.refusals = [
+            r for r in self.refusals if r.kind != "cache_gather" or r.root not in self.covered
+        ]
+        self.refusals += self._break()
+        self.refusals += self._pages()
+        self.refusals += self._writes()
+
+    def _site(self, site: Site) -> None:
+        ends = list(site.products) if site.kind == "indexer" else [site.node]
+        parts = {
+            what: [n for end in ends for n in self.sweep.path(end, read, frozenset())]
+            for what, read in (("keys", site.keys), ("values", site.values))
+            if read
+        }
+        scores = self.sweep.path(site.node, None, site.products)
+        is_fused = not any(map(self.done.runs, ends))
+        if is_fused:  # small products, such as those that absorb a weight, may stay
+            scores = [n for n in scores if n in parts.get("keys", ()) and site.kind != "indexer"]
+        steps = {n: what for what, path in parts.items() for n in path}
+        steps |= dict.fromkeys(scores, "scores")
+        steps = {n: steps[n] for n in sorted(steps, key=self.memory.when)}
+        region = {site.node, *site.products, *steps}
+        self.covered |= region
+        if any(r.kind != "cache_gather" and {r.root, r.why.node} & region for r in self.refusals):
+            return
+        why = self._beside(site, steps) if is_fused else self._cause(site, steps, region)
+        if why:
+            self.refusals.append(Refusal(site.kind, site.node, why))
+
+    def _cause(self, site: Site, steps: dict[Node, str], region: set[Node]) -> Decline:
+        """Why a site is unfused, when no recogniser has said."""
+        name = nodes.name(site.node)
+        if site.kind == "attention" and name != "sdpa" and site.node in site.products:
+            reason = f"{nodes.label(site.node)} is not fused as it is called here"
+            return Decline(reason, site.node, _PLAIN_FORM)
+        if not site.is_soft:
+            curves = [n for n, what in steps.items() if what == "scores" and nodes.is_pointwise(n)]
+            reason = "no softmax lies between the two products"
+            return Decline(reason, (site.node, *curves)[-1], "take a softmax along the keys")
+        for node, what in steps.items():
+            is_pooled = what != "scores" and nodes.name(node) in nodes.REDUCTIONS
+            if is_pooled or nodes.name(node) not in lifter.RULES:
+                return _opaque(node, what)
+        read = site.keys or site.values
+        advice = _INDEXER_FORM if site.kind == "indexer" else _PLAIN_FORM
+        if read and read.sign is Sign.GROWN:
+            advice = "allocate the cache once, write to it in place, and mask by length"
+        node, what = next(iter(steps.items()), (site.node, "scores"))
+        for passed in self.plan.unrelated:
+            if passed.root in region:
+                reason = f"{passed.why.reason}, as {nodes.label(node)} gives the {what}"
+                return Decline(reason, passed.why.node or node, advice)
+        reason = f"the {what}, as {nodes.label(node)} gives them, are in no form that is fused"
+        return Decline(reason, node, advice)
+
+    def _beside(self, site: Site, steps: dict[Node, str]) -> Decline | None:
+        """A fused op saves little while its pages or its scores are still built."""
+        kept = {r.node for r in (site.keys, site.values) if r and nodes.name(r.node) == "cat"}
+        left = [n for n in steps if self.done.runs(n) and n not in kept]
+        left = [n for n in left if not self.memory.is_update(self.memory.base[n])]
+        if not left:
+            return None
+        what = "scores" if any(steps[n] == "scores" for n in left) else "pages"
+        for node in left:
+            if reader := self._reader(node, steps):
+                verb = "built" if what == "scores" else "gathered"
+                use = "" if reader.op == "output" else f", for {nodes.label(reader)}"
+                return Decline(
+                    f"the {what} are still {verb} in full beside the fused op{use}",
+                    node if reader.op == "output" else reader,
+                    f"drop that use of the {what}, or keep only a maximum or a sum along the keys"
+                    if what == "scores"
+                    else "drop that use of the pages, or compute it before the cache write",
+                )
+        return _opaque(left[-1], steps[left[-1]])
+
+    def _reader(self, node: Node, inside: dict[Node, str]) -> Node | None:
+        """Something else that reads `node`, or a view of it."""
+        readers = (u for x in self.memory.aliases[node] for u in nodes.readers(x))
+        others = (u for u in readers if u not in inside and not nodes.declares_view(u))
+        return next((u for u in others if u.op == "output" or self.done.runs(u)), None)
+
+    def _break(self) -> Iterator[Refusal]:
+        """Pages or scores that leave the graph at a break are built in full."""
+        if not (stop := breaks.ending(self.done.original)):
+            return
+        output = self.plan.scene.graph.output_node()
+        crossing = {x: what for x in nodes.operands(output) if (what := self._unfinished(x))}
+        for x in crossing:
+            flow = self.sweep[x]
+            self.covered |= {x, *(read.node for read in self.sweep.origins(flow))}
+        self.refusals[:] = [
+            r for r in self.refusals if r.kind != "cache_gather" or r.root not in self.covered
+        ]
+        if miss := stop.hidden() or (crossing and stop.cut(max(crossing.values()))):
+            yield Refusal(miss.kind, output, AtBreak(miss))
+
+    def _unfinished(self, x: Node) -> str | None:
+        flow = self.sweep[x]
+        if self.memory.is_input(x) or flow.is_statistic:
+            return None
+        if products := [p for p in flow.products if p not in self.covered and self.done.runs(p)]:
+            keys = self.sweep.keys(products)
+            is_cached = any(self._is_context(r) or self._outweighs(r, keys) for r in keys)
+            return "scores" if is_cached else None
+        reads = (r for r in flow.reads if r.node not in self.covered and r.node is not r.source)
+        whole = any(self._is_context(r) and elements(x) >= elements(r.node) for r in reads)
+        return "pages" if whole and not flow.products else None
+
+    def _is_context(self, read: Read) -> bool:
+        has_rows = (self.inputs.rank(read.source) > 2 and extents(read.source)[-1]) or 0
+        return read.sign >= Sign.INDEXED and has_rows >= _SHORTEST_ROW
+
+    def _outweighs(self, read: Read, others: frozenset[Read]) -> bool:
+        """Whether it has heads, and more tokens than anything that it is multiplied by."""
+        smaller = (elements(r.node) < elements(read.node) for r in others if r is not read)
+        return self.inputs.rank(read.source) > 3 and all(smaller)
+
+    def _pages(self) -> Iterator[Refusal]:
+        """Pages that are gathered for neither an attention nor an indexer."""
+        paged = {
+            r for flow in self.sweep.flows.values() for r in flow.reads if r.sign is Sign.PAGED
+        }
+        reported = {x for r in self.refusals for x in (r.root, r.why.node)} | self.covered
+        for read in sorted(paged, key=lambda r: self.memory.when(r.node)):
+            after = [n for n, flow in self.sweep.flows.items() if read in self.sweep.origins(flow)]
+            if not self.done.runs(read.node) or not reported.isdisjoint(after):
+                continue
+            reported.update(after)
+            advice = "attend to the rows in the compiled function that gathers them"
+            users = (u for n in after for u in nodes.readers(n) if not is_view(u))
+            known = lifter.RULES.keys() - nodes.PRODUCTS - nodes.REDUCTIONS
+            node = next((u for u in users if nodes.name(u) not in known), read.node)
+            if node is read.node or node.op == "output":
+                why = Decline(f"{nodes.label(read.node)} copies the rows in full", None, advice)
+            else:
+                reason = f"the rows are gathered in full for {nodes.label(node)}"
+                why = Decline(reason, node, "compute that from each row before the cache write")
+            yield Refusal("cache_gather", read.node, why)
+
+    def _writes(self) -> Iterator[Refusal]:
+        caches = {r.source for s in self.sweep.sites for r in (s.keys, s.values) if r and r.sign}
+        reported = {r.root for r in self.refusals}
+        for node in self.sweep.flows:
+            name = nodes.name(node)
+            if name not in {*nodes.INDEXED, *_ACCUMULATING} or not self.done.runs(node):
+                continue
+            target = self.memory.storage[nodes.operands(node)[0]]
+            is_copied = not (memory.changes_data(node) and self.memory.is_input(target))
+            if reported & {node, target}:
+                continue
+            if nodes.name(target) == "clone":
+                target = self.memory.storage[nodes.operands(target)[0]]
+            given = nodes.arguments(node)
+            adds = name in _ACCUMULATING or given.get("accumulate") or given.get("reduce")
+            least = 4 if adds or is_copied or not self.memory.may_be_cache(target) else 3
+            is_cache = self.memory.is_input(target) and self.inputs.read(target)
+            if not is_cache or (target not in caches and self.inputs.rank(target) < least):
+                continue
+            if is_copied:
+                reason = "the whole cache is copied here"
+                advice = "write in place, as in `cache[block, offset] = new`"
+            elif adds:
+                reason = f"{nodes.label(node)} adds to what the cache holds"
+                advice = "if no slot is named twice, assign: `cache[slots] = cache[slots] + new`"
+            else:
+                passed = (r for r in self.plan.unrelated if r.root is node)
+                unknown = f"{nodes.label(node)} of {nodes.value(node).dtype} is not fused"
+                reason = next((r.why.reason for r in passed), unknown)
+                advice = "assign rows to a plain view of the cache: `cache[block, offset] = new`"
+            yield Refusal("cache_write", node, Decline(reason, advice=advice))
+
+
+def _opaque(node: Node, what: str) -> Decline:
+    reason = f"cannot see through the {what}: {nodes.label(node)} is computed in full"
+    if what == "scores":
+        return Decline(reason, node, "keep the scores pointwise, or move this step out")
+    return Decline(reason, node, f"apply it before the {what} are written, and cache its result")

@@ -1,0 +1,59 @@
+"""What a user is told without having asked: one line, once."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+
+from compile_paged.passes.decline import source_of
+from compile_paged.report import findings, misses
+from compile_paged.report.outcome import Outcome
+from compile_paged.report.records import short
+from compile_paged.torch_compat import trace_log
+
+log = logging.getLogger("compile_paged")
+_warned: set[str] = set()
+
+
+def warnings_of(done: Outcome) -> list[str]:
+    """These name no size or count, so that a function's recompiles give the same lines."""
+    lines = []
+    missed = [m for m in misses.worded(done.refusals) if "the backend failed" not in m.reason]
+    if missed:
+        first = min(missed, key=lambda m: ("no_grad" not in m.advice, m.kind != "attention"))
+        what = "a whole graph" if first.kind == "graph" else first.kind
+        why = ", since it needs gradients: call it under torch.no_grad()"
+        lines.append(
+            f"backend 'paged' left {what} unfused at {short(first.source)}"
+            f"{why * ('no_grad' in first.advice)}; compile_paged.explain gives reasons and advice"
+        )
+    for fusion in done.fusions:
+        if why := findings.on_reference(done, fusion):
+            lines.append(
+                f"backend 'paged' runs {fusion.kind} at {short(source_of(fusion.anchor))} op by op "
+                f"on its slow 'reference' target ({why}); compile_paged.explain lists every such op"
+            )
+            break
+    return lines
+
+
+def warn(line: str) -> None:
+    if line not in _warned:
+        _warned.add(line)
+        warnings.warn(line, stacklevel=1)
+
+
+def forget() -> None:
+    """After `torch.compiler.reset()`, each warning may come again."""
+    _warned.clear()
+
+
+def is_traced() -> bool:
+    """Whether `TORCH_TRACE` is set."""
+    return any(getattr(handler, "root_dir", None) for handler in trace_log.handlers)
+
+
+def wants_artefacts(dump_dir: str | os.PathLike[str] | None) -> bool:
+    """Whether anything asks for what `debug.publish` gives."""
+    return bool(dump_dir) or is_traced() or log.isEnabledFor(logging.INFO)
