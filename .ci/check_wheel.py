@@ -1,6 +1,7 @@
-"""Build the wheel, compare it with the source, and run a corpus case on it outside the checkout."""
+"""Build the wheel from a copy with no symbolic links, compare it with the source, and run it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -18,8 +19,20 @@ def python(*args: str | Path, **settings) -> None:
     subprocess.run([sys.executable, *args], check=True, **settings)
 
 
+def without_links(copy: Path) -> Path:
+    """As git leaves it where `core.symlinks` is off: each link is a file that names its target."""
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
+    shutil.copytree(ROOT, copy, symlinks=True, ignore=ignored)
+    for link in filter(Path.is_symlink, list(copy.rglob("*"))):
+        target = os.readlink(link)
+        link.unlink()
+        link.write_text(target)
+    return copy
+
+
 def main(work: Path) -> None:
-    python("-m", "build", "--outdir", work / "dist", ROOT, stdout=subprocess.DEVNULL)
+    checkout = without_links(work / "checkout")
+    python("-m", "build", "--outdir", work / "dist", checkout, stdout=subprocess.DEVNULL)
     (wheel,) = (work / "dist").glob("*.whl")
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     source = {
