@@ -12,15 +12,15 @@ import torch
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, Expr, find, walk
-from compile_paged.ir.spec import Attention, Expand, Scatter, Step, Tiled, expressions
+from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Tiled, expressions
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.triton import formats
 from compile_paged.lowering.triton.hardware import hardware_of
 
 if TYPE_CHECKING:
-    from compile_paged.lowering.triton.launch import Plan
+    from compile_paged.lowering.triton.plans import Plan, Variants
 
-__all__ = ["build", "declines", "source", "unavailable"]
+__all__ = ["build", "declines", "selector", "source", "unavailable"]
 
 _WIDEST = 1024  # elements of a product's operand: a tile holds all of them
 
@@ -55,35 +55,57 @@ def declines(step: Step, device: torch.device) -> str | None:
 
 
 def source(step: Step, device: torch.device) -> str:
-    """The kernels as they are for sizes of about 64. Tile sizes follow the sizes of each call."""
-    from compile_paged.lowering.triton.launch import Plan, Variants
+    """The very kernels that `build` runs, among which a call's sizes choose. It compiles them."""
+    from compile_paged.lowering.triton import launch, plans
 
     sizes = {e.attr[0]: algebra.interval(e) for e in find("size", *expressions(step))}
     typical = [0] * (max(sizes, default=-1) + 1)
     for slot, (least, most) in sizes.items():
         typical[slot] = int(min(max(64, least), most))
-    plan = Plan(Variants(hardware_of(device), "print"), typical, workspace=1 << 62)
-    planner(step)(plan)
-    return "\n\n".join(binary.source.text() for binary, *_ in plan.launches)
+    call = plans.Call(typical, 1 << 62, tf32=_float32(step) and launch.tf32_allowed())
+    return _variants(step, _indexed(device)).text(call)
 
 
 def build(step: Step, device: torch.device, workspace: int) -> Kernel:
-    from compile_paged.lowering.triton.launch import Launcher
+    from compile_paged.lowering.triton import launch
+
+    return launch.kernel(_variants(step, _indexed(device)), workspace, _float32(step))
+
+
+def selector(step: Indexer, device: torch.device) -> Kernel:
+    """The top-k of a step with a rank, and all its outputs, from logits that another target made.
+
+    It takes the step's buffers and then the float32 logits; and its sizes and then `first`, `count`
+    and `pitch`. Points are counted over the batch and the rows, with a packed batch's token first.
+    Point `first + i` has its logits at `i * pitch`, of which only [lo, hi) are read.
+    """
+    from compile_paged.lowering.triton import launch
+
+    return launch.kernel(_variants(step, _indexed(device), "topk"), 0, float32=False)
+
+
+def planner(step: Step, skeleton: str = "") -> Callable[[Plan], None]:
+    """Skeletons import Triton, which need not be installed for `unavailable` to answer."""
+    kind = next(k for k in (Attention, Indexer, Scatter, Expand) if isinstance(step, k))
+    module = importlib.import_module(f"{__name__}.{skeleton or kind.__name__.lower()}")
+    return functools.partial(module.plan, step=step)
+
+
+@functools.cache
+def _variants(step: Step, device: torch.device, skeleton: str = "") -> Variants:
+    from compile_paged.lowering.triton.plans import Variants
 
     hardware = hardware_of(device)
-    float32 = not isinstance(step, Scatter) and step.operands == FLOAT
-    launcher = Launcher(planner(step), hardware, workspace, float32)
-    if hardware.interpreted:
-        return launcher.interpret
-    if device.index is None:
-        device = torch.device(device.type, torch.cuda.current_device())
-    return functools.partial(launcher.run, device)
+    return Variants(planner(step, skeleton), hardware, None if hardware.interpreted else device)
 
 
-def planner(step: Step) -> Callable[[Plan], None]:
-    """Skeletons import Triton, which need not be installed for `unavailable` to answer."""
-    skeleton = importlib.import_module(f"{__name__}.{type(step).__name__.lower()}")
-    return functools.partial(skeleton.plan, step=step)
+def _indexed(device: torch.device) -> torch.device:
+    bare = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if bare else device
+
+
+def _float32(step: Step) -> bool:
+    return not isinstance(step, Scatter) and step.operands == FLOAT
 
 
 def _product_axes(step: Step) -> list[Expr]:

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 from compile_paged.ir.spec import Attention
 from compile_paged.lowering.triton import merge, schedule, tuning
-from compile_paged.lowering.triton.launch import Plan
-from compile_paged.lowering.triton.scope import Scope
+from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.softmax import Axes, Softmax
 from compile_paged.lowering.triton.tuning import AttentionConfig
 from compile_paged.lowering.triton.writer import Source
 
 
 def plan(plan: Plan, step: Attention) -> None:
-    rows = plan.bounded(plan.count(*step.rows), "rows")
     plan.bounded(plan.count(step.key), "keys")
-    if not rows * plan.count(*step.batch):
+    if not plan.bounded(plan.count(*step.batch, *step.rows), "rows"):
         return
     binary, config = plan.fitting(attention, step, tuning.attention(plan, step))
     units = config.units(step)
-    programs = count = plan.bounded(plan.count(*units.digits), "tiles of rows")
-    numbers: dict[str, int] = {}
-    if config.balanced:
-        capacity = plan.capacity(binary)
-        programs, numbers = schedule.balance(plan, units, count, capacity)
-        merge.reserve(plan, step, config, programs)
-    plan.launch_deferring(binary, programs, first_unit=0, units=count, **numbers)
-    if config.balanced:
-        merge.plan(plan, step, config, binary, programs, count, numbers["lanes"])
-    else:
+    count = plan.bounded(plan.count(*units.digits), "tiles of rows")
+    if not config.balanced:
+        plan.launch_deferring(binary, count, first_unit=0, units=count)
         plan.check(binary)
+        return
+    programs, lanes = schedule.balance(plan, units, count, plan.capacity(binary))
+    merge.reserve(plan, step, config, programs)
+    plan.launch_deferring(binary, programs, first_unit=0, units=count, lanes=lanes)
+    merge.plan(plan, step, config, binary, programs, lanes)
 
 
 def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
@@ -36,12 +32,9 @@ def attention(source: Source, step: Attention, config: AttentionConfig) -> None:
     source.threads(config.warps, config.stages)
     source.follow()
     source.lead()
-    units, axes = config.units(step), Axes.of(config)
     if config.balanced:
         merge.begin(source)
-    with schedule.pieces(Scope(source), units, axes.row, config.balanced) as piece:
+    axes = Axes.of(config)
+    with schedule.pieces(source, config.units(step), axes.row, config.balanced) as piece:
         Softmax(step, config, piece, axes).run()
-        merge.finish(piece.tile, step, config, axes.output)
-    if config.balanced:
-        merge.end(source)
-    source.leave_faults()
+        merge.finish(piece.tile, step, config, axes.query)

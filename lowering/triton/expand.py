@@ -9,7 +9,7 @@ from compile_paged.ir import scalar
 from compile_paged.ir.expr import var
 from compile_paged.ir.spec import Expand, Product, Store, dot_slot
 from compile_paged.lowering.triton import printer, products, tuning
-from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.tuning import ExpandConfig
@@ -36,24 +36,24 @@ def expand(source: Source, step: Expand, config: ExpandConfig) -> None:
     source.defers = True
     source.threads(config.warps, config.stages)
     source.declare("turns")
+    with source.function("tile"):
+        axis, rows, flat = (
+            Axis("row", config.rows),
+            Scope(source),
+            var("row", scalar.count(step.rows)),
+        )
+        printer.lay(rows, flat, axis, f"tl.program_id(0) // turns * {config.rows}")
+        printer.unflatten(rows, rows.known[flat], step.rows)
+        printer.hoist(rows, [step.row])
+        for product in step.products:
+            _project(rows, axis, step, product, config)
+        for store in step.copies:
+            across = axis.beside("column", _COPIED)
+            with _turns(rows, store, _COPIED):
+                printer.store(_lay(rows, store, across), store, axis, across)
     source.lead()
-    axis = Axis("row", config.rows)
-    rows = _rows(source, step, config, axis)
-    printer.hoist(rows, [step.row])
-    for product in step.products:
-        _project(rows, axis, step, product, config)
-    for store in step.copies:
-        across = axis.beside("column", _COPIED)
-        with _turns(rows, store, _COPIED):
-            printer.store(_lay(rows, store, across), store, axis, across)
-    source.leave_faults()
-
-
-def _rows(source: Source, step: Expand, config: ExpandConfig, axis: Axis) -> Scope:
-    rows, flat = Scope(source), var("row", scalar.count(step.rows))
-    printer.lay(rows, flat, axis, f"tl.program_id(0) // turns * {config.rows}")
-    printer.unflatten(rows, rows.known[flat], step.rows)
-    return rows
+    source.clear_faults()
+    source.emit(f"tile({source.captured('tile')})")
 
 
 @contextmanager

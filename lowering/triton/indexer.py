@@ -1,18 +1,25 @@
-"""The indexer's logits. Heads are summed in registers; with a rank, rows go a chunk at a time."""
+"""The indexer's logits. Heads are pooled in registers; with a rank, rows go a chunk at a time."""
 
 from __future__ import annotations
+
+import functools
 
 from compile_paged.ir.expr import BOOL, FLOAT, Expr, find
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Indexer, dot_slot
 from compile_paged.lowering.triton import printer, products, schedule, topk, tuning
-from compile_paged.lowering.triton.launch import Plan
 from compile_paged.lowering.triton.lookups import Lookups
+from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
-from compile_paged.lowering.triton.tiles import Units
 from compile_paged.lowering.triton.tuning import IndexerConfig
 from compile_paged.lowering.triton.writer import Axis, Source
+
+# What a padding head counts as, the pool of one block of heads, and that of two blocks.
+_POOLS = {
+    "sum": ("0.0", "tl.sum({}, 2)", "{} + {}"),
+    "max": ("-INF", "tl.reshape(row_max({}), {shape})", "nan_max({}, {})"),
+}
 
 
 def plan(plan: Plan, step: Indexer) -> None:
@@ -21,14 +28,15 @@ def plan(plan: Plan, step: Indexer) -> None:
     if not points * width * (plan.count(step.rank) if step.rank else 1):
         return
     binary, config = plan.fitting(indexer, step, tuning.indexer(plan, step))
-    units = Units(step, config.rows, config.keys, lockstep=False)
+    units = config.units(step)
     pitch = ceil_div(width, config.keys) * config.keys
     chunk = points
     if step.rank:
         k = plan.count(step.rank)
-        chunk = ceil_div(points, ceil_div(points, max(plan.workspace // (4 * (pitch + k)), 1)))
+        chunk = ceil_div(points, ceil_div(points, max(plan.call.workspace // (4 * (pitch + k)), 1)))
         plan.reserve("logits", chunk * pitch)
         plan.reserve("winners", chunk * k)
+        selector = plan.kernel(topk.topk, step, tuning.topk(plan, step, binary.source.reports))
     capacity = plan.capacity(binary)
     group, tiles = plan.number(units.group), plan.count(units.tile)
     for first in range(0, points, chunk):
@@ -38,29 +46,25 @@ def plan(plan: Plan, step: Indexer) -> None:
         ends = [p // group * tiles + p % group // config.rows for p in (first, first + count - 1)]
         first_unit = max(ends[0] - back * tiles, 0)
         span = ends[1] + 1 - first_unit
-        programs, numbers = schedule.balance(plan, units, span, capacity)
+        programs, lanes = schedule.balance(plan, units, span, capacity)
         window = {"first_point": first, "points": count, "pitch": pitch}
-        numbers |= {"first_unit": first_unit, "units": span}
-        plan.launch_deferring(binary, programs, **window, **numbers)
+        plan.launch_deferring(
+            binary, programs, first_unit=first_unit, units=span, lanes=lanes, **window
+        )
         if step.rank:
-            selector = plan.kernel(
-                topk.topk, step, tuning.topk(plan, width, bool(binary.source.reports))
-            )
             plan.launch(selector, count, **window)
         else:
             plan.check(binary)
 
 
 def indexer(source: Source, step: Indexer, config: IndexerConfig) -> None:
-    """Scores are keys by (row, head), so that the sum over heads stays within a few threads."""
+    """Scores are keys by (row, head), so that pooling the heads stays within a few threads."""
     source.defers = True
     source.threads(config.warps, config.stages)
-    units = Units(step, config.rows, config.keys, lockstep=False)
     row_axis = Axis("row", config.rows, dim=1)
     source.lead()
-    with schedule.pieces(Scope(source), units, row_axis, balanced=True, window=True) as piece:
+    with schedule.pieces(source, config.units(step), row_axis, balanced=True, window=True) as piece:
         _Logits(step, config, piece, row_axis).run()
-    source.leave_faults()
 
 
 class _Logits:
@@ -99,15 +103,15 @@ class _Logits:
         printer.hoist(piece.tile.scope, [dot.k for dot in step.dots])
         roots = [step.term, step.logit, *(dot.k for dot in step.dots)]
         lookups = Lookups(self.keys, piece.tile.scope, self.key_axis, roots)
-        lookups.fetch(piece.start)
-        with source.loop("tile", piece.start, piece.stop, stages=self.config.stages):
+        lookups.fetch("start")
+        with source.loop("tile", "start", "stop", stages=self.config.stages):
             self._step(blocks, lookups)
             lookups.fetch("(tile + 1)")
         if not step.rank:
             width, length = printer.integer(piece.rows, step.key.extent), self.config.keys
             tiles = f"({width} + {length - 1}) // {length}"
             first = f"tl.where({self.keys.count} > 0, {self.keys.first}, 0)"
-            with source.block("if at == begin"):
+            with source.block("if opens"):
                 for start, stop in ((0, first), (f"{first} + {self.keys.count}", tiles)):
                     with source.loop(name := source.fresh("dead"), start, stop):
                         self._store(name, value(piece.rows.child(), step.fill).text)
@@ -124,7 +128,8 @@ class _Logits:
         tiles = [
             [self._tile(cache, keys.rewrite(d.k), key_axis, d.axis) for d in ds] for ds in self.dots
         ]
-        sums = []
+        sums, shape = [], [config.keys, config.rows]
+        neutral, pool, combine = _POOLS[step.pool]
         for pairs, queries in blocks:
             scope = keys.along(pairs, "tile", key_axis)
             lookups.bind(scope)
@@ -139,11 +144,9 @@ class _Logits:
             scope.report([term], key_axis, self.pair_axis)
             text = printer.whole(scope, term, key_axis, self.pair_axis).text
             if step.head.extent.op != "const" or step.head.extent.attr % config.heads:
-                text = f"tl.where({scope.mask([self.pair_axis])}, {text}, 0.0)"
-            sums.append(
-                f"tl.sum(tl.reshape({text}, [{config.keys}, {config.rows}, {config.heads}]), 2)"
-            )
-        grid.bind(HEAD_SUM, " + ".join(sums), key_axis, self.row_axis)
+                text = f"tl.where({scope.mask([self.pair_axis])}, {text}, {neutral})"
+            sums.append(pool.format(f"tl.reshape({text}, {[*shape, config.heads]})", shape=shape))
+        grid.bind(HEAD_SUM, functools.reduce(combine.format, sums), key_axis, self.row_axis)
         live = keys.live(grid, key_axis)
         logit = value(grid, keys.rewrite(step.logit))
         grid.report([logit], key_axis, self.row_axis)

@@ -24,7 +24,7 @@ class Lookups:
         bound = {*batch.known, keys.tile, keys.lane}
         addresses = [e.args[1] for e in find("load", *map(keys.rewrite, roots))]
         self._names = {
-            e: batch.source.fresh("entry")
+            e: batch.source.fresh("next_entry")
             for e in find("load", *addresses)
             if e.is_int and keys.tile in e.free and e.free <= bound and not _indirect(e, keys)
         }
@@ -41,7 +41,7 @@ class Lookups:
     def bind(self, scope: Scope) -> None:
         """Give a scope this tile's entries, under names that the next fetch leaves alone."""
         for e, entry in self._values.items():
-            scope.known[e] = replace(entry, text=scope.source.fresh())
+            scope.known[e] = scope.call(replace(entry, text=scope.source.fresh()), "entry")
             scope.source.emit(f"{scope.known[e]} = {entry}")
 
 

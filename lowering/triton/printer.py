@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from compile_paged.ir import algebra
-from compile_paged.ir.expr import BOOL, FLOAT, INT, Expr, const, exact_in, find, var
+from compile_paged.ir.expr import BOOL, FLOAT, INT, ONE, Expr, const, exact_in, find, var
 from compile_paged.ir.scalar import count, transform
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.triton import formats, ranges
@@ -22,11 +22,16 @@ _INFIX = {
 }
 _FLOAT = {
     **{op: f"tl.{op}({{}})" for op in ("abs", "exp", "exp2", "log", "log2", "floor", "ceil")},
+    **{op: f"tl.{op}({{}})" for op in ("erf", "sin", "cos")},
+    **{"log1p": "log1p({})", "expm1": "expm1({})"},
     **{"neg": "{} * -1.0", "sqrt": "tl.sqrt_rn({})", "truediv": "{} / {}", "pow": "power({}, {})"},
     **{"tanh": "tanh({})", "round": "round_even({})", "trunc": "trunc({})"},
     **{"min": "nan_min({}, {})", "max": "nan_max({}, {})"},
 }
-_FAST = _FLOAT | {"pow": "libdevice.pow({}, {})"}
+_FAST = _FLOAT | {
+    **{op: f"libdevice.{op}({{}})" for op in ("erf", "sin", "cos", "log1p", "expm1")},
+    "pow": "libdevice.pow({}, {})",
+}
 _EXACT = _FAST | {
     **{op: f"libdevice.{op}({{}})" for op in ("exp", "exp2", "log", "log2", "tanh")},
     "truediv": "tl.div_rn({}, {})",
@@ -129,17 +134,9 @@ def write(scope: Scope, target: Value, x: Value) -> None:
 def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Value:
     """Terms are added in groups by their axes: that is cheaper, and shows Triton contiguity."""
     groups: dict[frozenset[Axis], algebra.Poly] = {}
-    terms = algebra.terms(offset)
-    for monomial, factor in terms.items():
+    for monomial, factor in algebra.terms(_for_vectors(scope, buffer, offset, dtype)).items():
         axes = frozenset().union(*(value(scope, atom).axes for atom in monomial))
         groups.setdefault(axes, {})[monomial] = factor
-    if any(
-        c == 1 and len(m) == 1 and m[0].op != "load" and scope.known[m[0]].axes
-        for m, c in terms.items()
-    ):
-        for monomial, factor in terms.items():
-            if factor * dtype.itemsize % 16:
-                scope.source.strides.update(a.attr[0] for a in monomial if a.op == "size")
     pointer = _base(scope, buffer, dtype)
     for axes in sorted(groups, key=lambda axes: (len(axes), sorted(a.dim for a in axes))):
         part = value(scope, algebra.from_terms(groups[axes]))
@@ -147,16 +144,36 @@ def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Val
     return pointer
 
 
+def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Expr:
+    """The same offset. If it runs along columns, Triton is shown that its strides are aligned."""
+    source, strides = scope.source, algebra.strides(offset)
+    runs = [e for e, stride in strides.items() if stride is ONE and e.op in ("var", "mod")]
+    if not any(value(scope, e).axes & source.columns for e in runs):
+        return offset
+    source.vectors.update(e.attr for e in find("buffer", buffer))
+    terms = (algebra.mul(e, _multiple(scope, n, 16 // dtype.itemsize)) for e, n in strides.items())
+    return algebra.add(*terms)
+
+
+def _multiple(scope: Scope, n: Expr, of: int) -> Expr:
+    """A static `n`, which an aligned kernel takes to be a multiple unless it is known not to be."""
+    quotient, remainder = algebra.divide(n, of)
+    if remainder.op == "const":
+        return n
+    scope.source.remainders.add(remainder)
+    return algebra.mul(quotient, of) if scope.source.aligned else n
+
+
 def lay(scope: Scope, v: Expr, axis: Axis, start: str = "", kind: torch.dtype = I32) -> None:
     """Run the var along an axis, guarding the lanes past its extent."""
     text = f"{start} + {axis.lanes}" if start else axis.lanes
     lanes = scope.bind(v, text, axis, kind=kind)
-    if v.extent.op != "const" or (
-        v.extent.attr % axis.length if start else v.extent.attr < axis.length
-    ):
-        scope.guard(scope.let(f"{lanes} < {value(scope, v.extent)}", BOOL, lanes))
-        if axis.dim:  # a mask that is alike over 16 lanes lets accesses be vectors
-            scope.source.strides.update(e.attr[0] for e in find("size", v.extent))
+    extent = v.extent
+    if axis.dim:  # a mask that is alike over 8 lanes lets accesses be vectors
+        scope.source.columns.add(axis)
+        extent = _multiple(scope, extent, 8)
+    if extent.op != "const" or (extent.attr % axis.length if start else extent.attr < axis.length):
+        scope.guard(scope.let(f"{lanes} < {value(scope, extent)}", BOOL, lanes))
 
 
 def unflatten(scope: Scope, flat: Value, variables: Sequence[Expr]) -> None:
@@ -164,7 +181,10 @@ def unflatten(scope: Scope, flat: Value, variables: Sequence[Expr]) -> None:
     point = var(scope.source.fresh("point"), count(variables))
     scope.known[point] = flat
     digits = algebra.unflatten(point, [v.extent for v in variables])
-    scope.known.update({v: value(scope, d) for v, d in zip(variables, digits, strict=True)})
+    for v, digit in zip(variables, digits, strict=True):
+        scope.known[v] = value(scope, digit)
+        if digit.op != "const":
+            scope.call(scope.known[v], v.attr)
 
 
 def flattened(output: Store) -> Store:
@@ -223,7 +243,10 @@ def _size(scope: Scope, e: Expr) -> Value:
 
 def _polynomial(scope: Scope, e: Expr) -> Value:
     """Computed in the type of the result: what overflows on the way wraps back."""
-    terms, kind = algebra.terms(e), _kind(scope, e)
+    terms = {m: c for m, c in algebra.terms(e).items() if (0, 0) not in map(algebra.interval, m)}
+    kind = _kind(scope, e)
+    if not any(terms):
+        return _as(scope, value(scope, const(terms.get((), 0))), kind)
     wide = INT if any(abs(c) >> 31 for c in terms.values()) else kind
     parts, inputs = [], []
     for monomial, factor in terms.items():
@@ -250,7 +273,7 @@ def _index(scope: Scope, e: Expr) -> Value:
     x, extent = _alike(scope, e.args)
     if e.attr:
         x = scope.let(f"tl.where({x} < 0, {x} + {extent}, {x})", x.kind, x, extent)
-    check = scope.let(f"({x} >= 0) & ({x} < {extent})", BOOL, x, extent)
+    check = scope.let(f"({x} >= 0) & ({x} < {extent})", BOOL, x, extent, name="in_range")
     x = replace(x, axes=check.axes, checks=(*check.checks, replace(check, checks=())))
     return _as(scope, x, _kind(scope, e))
 
@@ -282,7 +305,8 @@ def _raw(scope: Scope, e: Expr) -> Value:
     mask = scope.mask(pointer.axes, pointer.checks)
     floats = formats.held_as(e.dtype, scope.source.hardware).is_floating_point
     masking = f", {mask}, {'0.0' if floats else 0}" if mask else ""
-    return scope.let(f"tl.load({pointer}{masking})", e.dtype, pointer)
+    name = f"from{e.args[0].attr}" if e.args[0].op == "buffer" else "loaded"
+    return scope.let(f"tl.load({pointer}{masking})", e.dtype, pointer, name=name)
 
 
 def _widened(scope: Scope, e: Expr) -> Value:
@@ -319,8 +343,25 @@ def _pointwise(scope: Scope, e: Expr) -> Value:
         text = forms[e.op].format(*parts)
         if e.op == "truediv" and forms is _FAST and parts[1].axes < parts[0].axes:
             text = f"{parts[0]} * (1.0 / {parts[1]})"
+        elif (
+            e.op == "truediv"
+            and forms is _EXACT
+            and hardware.at_least(70)
+            and _by_rows(scope, *parts)
+        ):
+            text = f"divide_rows({parts[0]}, {parts[1]})"
     result = scope.let(text, parts[0].kind if e.is_int else kind, *parts)
     return _as(scope, result, kind) if e.is_int else result
+
+
+def _down(x: Value) -> set[Axis]:
+    return {axis for axis in x.axes if not axis.dim}
+
+
+def _by_rows(scope: Scope, x: Value, divisor: Value) -> bool:
+    """Whether a tile is divided by a column. Padding is zeros, which take the slow way."""
+    padded = any(guard.axes - _down(guard) for guard in scope.guards)
+    return len(x.axes) == 2 and divisor.axes <= _down(x) and not padded
 
 
 def _reduce(scope: Scope, e: Expr) -> Value:

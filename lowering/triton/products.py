@@ -58,7 +58,9 @@ def across(
 def tile(outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr) -> Value:
     """An operand that holds the whole of `column`."""
     scope, axis = across(outer, e, first, column, depth(column, dtype))
-    return operand(scope, e, dtype, first, axis)
+    x = operand(scope, e, dtype, first, axis)
+    outer.adopt(scope)
+    return x
 
 
 def operand(scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, axis: Axis) -> Value:
@@ -70,5 +72,5 @@ def operand(scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, axis: Axis) 
 def multiply(pairs: Sequence[tuple[object, object]], tf32: bool, onto: str = "None") -> str:
     """The sum of the matrix products of the pairs."""
     for a, b in pairs:
-        onto = f"tl.dot({a}, {b}, {onto}, input_precision='{'tf32' if tf32 else 'ieee'}')"
+        onto = f"tl.dot({a}, {b}, {onto}, '{'tf32' if tf32 else 'ieee'}')"
     return onto

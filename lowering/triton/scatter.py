@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from compile_paged.ir import scalar
-from compile_paged.ir.expr import BOOL, INT, TRUE, Expr, find
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import BOOL, INT, TRUE, ZERO, Expr, find, var
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
 from compile_paged.lowering.triton import printer, tuning
-from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.printer import value
-from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
+from compile_paged.lowering.triton.ranges import LIMIT
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
+from compile_paged.lowering.triton.tiles import ceil_div
 from compile_paged.lowering.triton.tuning import NestConfig
 from compile_paged.lowering.triton.writer import Axis, Source, anywhere
 
@@ -37,31 +39,36 @@ def roles(nest: Nest) -> Roles:
     return Roles(outer, tuple(v for v in nest.rows if v not in members), False)
 
 
+def _digits(nest: Nest, config: NestConfig) -> tuple[Expr, ...]:
+    """What numbers a nest's items of work: `outer`, then a tile of rows and a chunk of columns."""
+    role = roles(nest)
+    rows, counts = scalar.count(role.inner), (scalar.count(s.columns) for s in nest.stores)
+    tiles = algebra.minimum(rows, 1) if role.together else ceil_div(rows, config.rows)
+    chunks = functools.reduce(algebra.maximum, map(ceil_div, counts, config.columns), ZERO)
+    return *role.outer, var("row tile", tiles), var("chunk", chunks)
+
+
 def plan(plan: Plan, step: Scatter) -> None:
-    configs, programs = [], 0
-    numbers: dict[str, int] = {}
-    for i, nest in enumerate(step.nests):
-        role = roles(nest)
+    parts = list(map(roles, step.nests))
+    configs = tuning.scatter(
+        plan, step, [scalar.count(role.inner) if role.together else None for role in parts]
+    )
+    numbers, programs = {}, 0
+    for i, (nest, role, config) in enumerate(zip(step.nests, parts, configs, strict=True)):
         rows, columns = plan.count(*role.inner), [plan.count(*s.columns) for s in nest.stores]
         reduced = [plan.count(e.args[0]) for e in find("reduce", *expressions(nest))]
-        outer = plan.count(*role.outer)
-        config = tuning.nest(plan, nest, role.together, outer, rows, columns, reduced)
-        chunks = max(map(ceil_div, columns, config.columns), default=0)
-        tiles = min(rows, 1) if role.together else ceil_div(rows, config.rows)
-        count = items = outer * tiles * chunks
-        plan.wide |= max(items, rows, *columns, *reduced) >= LIMIT
+        count = plan.count(*_digits(nest, config))
+        plan.wide |= max(count, rows, *columns, *reduced) >= LIMIT
         if config.staged:
             sizes = [n * s.dtype.itemsize for n, s in zip(config.columns, nest.stores, strict=True)]
-            fit = max(plan.workspace // (rows * sum(sizes)), 1)
-            count = min(items, fit, 8 * plan.hardware.processors)
+            fit = max(plan.call.workspace // max(rows * sum(sizes), 1), 1)
+            count = min(count, fit, 8 * plan.hardware.processors)
             for j, (n, store) in enumerate(zip(config.columns, nest.stores, strict=True)):
                 plan.reserve(f"stage{i}_{j}", count * rows * n, store.dtype.itemsize)
-        numbers |= {f"first{i}": programs, f"programs{i}": count, f"items{i}": items}
-        numbers |= {f"chunks{i}": chunks, f"tiles{i}": tiles}
-        configs.append(config)
+        numbers[f"programs{i}"] = count
         programs += count
     if programs:
-        plan.launch(plan.kernel(scatter, step, tuple(configs)), programs, **numbers)
+        plan.launch(plan.kernel(scatter, step, configs), programs, **numbers)
 
 
 def scatter(source: Source, step: Scatter, configs: tuple[NestConfig, ...]) -> None:
@@ -70,11 +77,14 @@ def scatter(source: Source, step: Scatter, configs: tuple[NestConfig, ...]) -> N
     source.follow()
     source.lead()
     for i, (nest, config) in enumerate(zip(step.nests, configs, strict=True)):
-        names = (f"{n}{i}" for n in ("first", "programs", "items", "chunks", "tiles"))
-        source.declare(*names, kind="i64" if source.wide else "i32")
-        source.reduction = config.reduction
-        source.emit(f"program{i} = tl.program_id(0){'.to(tl.int64)' * source.wide} - first{i}")
-        with source.block(f"if (program{i} >= 0) & (program{i} < programs{i})"):
+        source.declare(f"programs{i}", kind="i64" if source.wide else "i32")
+        first = f"tl.program_id(0){'.to(tl.int64)' * source.wide}"
+        source.emit(f"program{i} = {f'program{i - 1} - programs{i - 1}' if i else first}")
+        with ExitStack() as blocks:
+            if len(configs) > 1:
+                own = f"if (program{i} >= 0) & (program{i} < programs{i})"
+                blocks.enter_context(source.block(own))
+            source.reduction = config.reduction
             _Nest(source, nest, config, i).run()
 
 
@@ -88,15 +98,12 @@ class _Nest:
     def run(self) -> None:
         source, scope, i, kind = self.source, self.scope, self.number, self.kind
         with ExitStack() as blocks:
-            item = f"program{i}"
+            item, digits = f"program{i}", _digits(self.nest, self.config)
             if self.config.staged:
-                item = f"item{i}"
-                blocks.enter_context(source.loop(item, f"program{i}", f"items{i}", f"programs{i}"))
-            self.chunk = scope.let(f"{item} % chunks{i}", kind)
-            tile = scope.let(f"{item} // chunks{i} % tiles{i}", kind)
-            printer.unflatten(
-                scope, scope.let(f"{item} // chunks{i} // tiles{i}", kind), self.roles.outer
-            )
+                item, items = f"item{i}", printer.integer(scope, scalar.count(digits), kind)
+                blocks.enter_context(source.loop(item, f"program{i}", items, f"programs{i}"))
+            printer.unflatten(scope, scope.let(item, kind), digits)
+            tile, self.chunk = (printer.integer(scope, digit, kind) for digit in digits[-2:])
             self.rows = printer.integer(scope, scalar.count(self.roles.inner), kind)
             if sequence := self.nest.sequence:
                 blocks.enter_context(source.loop(f"turn{i}", 0, value(scope, sequence.extent)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -48,8 +49,8 @@ class Scope:
         """Reuse the lines of a child that was written in this same block."""
         self._names = child._names
 
-    def let(self, text: str, kind: torch.dtype, *inputs: Value | Axis) -> Value:
-        """A named value, which has the axes and the checks of its inputs."""
+    def let(self, text: str, kind: torch.dtype, *inputs: Value | Axis, name: str = "") -> Value:
+        """A value with the axes and the checks of its inputs. `name` is for readers."""
         values = [x for x in inputs if isinstance(x, Value)]
         axes = frozenset(x for x in inputs if isinstance(x, Axis)).union(*(v.axes for v in values))
         if kind == BOOL and not axes and self.source.hardware.interpreted:
@@ -60,10 +61,17 @@ class Scope:
                 self._names[text] = self.source.fresh()
                 self.source.emit(f"{self._names[text]} = {text}")
             text = self._names[text]
-        return Value(text, kind, axes, checks_of(values))
+        return self.call(Value(text, kind, axes, checks_of(values)), name)
+
+    def call(self, x: Value, name: str) -> Value:
+        """Suggest a name for a value. The first suggestion holds."""
+        if name:
+            self.source.names.setdefault(x.text, re.sub(r"\W+", "_", name))
+        return x
 
     def bind(self, e: Expr, text: str, *axes: Axis, kind: torch.dtype | None = None) -> Value:
-        self.known[e] = self.let(text, kind or (torch.float32 if e.is_float else I32), *axes)
+        kind = kind or (torch.float32 if e.is_float else I32)
+        self.known[e] = self.let(text, kind, *axes, name=e.attr if e.op in ("var", "slot") else "")
         return self.known[e]
 
     def guard(self, condition: Value) -> None:
@@ -71,7 +79,7 @@ class Scope:
 
     def both(self, conditions: Iterable[Value]) -> Value | None:
         parts = sorted(dict.fromkeys(conditions), key=lambda c: len(c.axes))
-        return self.let(" & ".join(map(str, parts)), BOOL, *parts) if parts else None
+        return self.let(" & ".join(map(str, parts)), BOOL, *parts, name="mask") if parts else None
 
     def mask(self, axes: Iterable[Axis], extra: Sequence[Value] = ()) -> Value | None:
         within = frozenset(axes)
@@ -82,7 +90,9 @@ class Scope:
         for check in checks_of(values):
             used = self.mask(check.axes.union(axes))
             text = f"{used} & ~{check}" if used else f"~{check}"
-            self.source.fault(text, check.axes | used.axes if used else check.axes)
+            if text not in self._names:  # else it is reported already
+                self._names[text] = text
+                self.source.fault(text, check.axes | used.axes if used else check.axes)
 
 
 def checks_of(values: Iterable[Value]) -> tuple[Value, ...]:

@@ -27,14 +27,13 @@ T = TypeVar("T")
 class Axes:
     row: Axis  # of the scores
     across: Axis  # the keys of the scores
-    query: Axis  # down a tile of queries
+    query: Axis  # down a tile of queries, or of results
     key: Axis  # down a tile of the cache
-    output: Axis  # down the results
 
     @staticmethod
     def of(config: AttentionConfig) -> Axes:
         row, down = Axis("score row", config.rows), Axis("row", config.rows)
-        return Axes(row, row.beside("score key", config.keys), down, Axis("key", config.keys), down)
+        return Axes(row, row.beside("score key", config.keys), down, Axis("key", config.keys))
 
 
 def dot_parts(step: Attention, dtype: torch.dtype) -> list[list[Dot]]:
@@ -82,7 +81,7 @@ def _gain(score: Expr) -> tuple[Expr, float] | None:
 
 
 class Softmax:
-    """Leaves `row_peak` and each `row_sum` as a column, and `row_mixed` as rows by features."""
+    """Leaves `row_peak` and each `row_sum` as a column, and `mixed` as rows by features."""
 
     def __init__(
         self, step: Attention, config: AttentionConfig, piece: schedule.Piece, axes: Axes
@@ -105,20 +104,30 @@ class Softmax:
         self.dots = dot_parts(step, self.dtype)
         # With few rows, sums are kept by key as well: reducing them each time would cross warps.
         self.by_key = axes.row.length * config.keys <= 512 * config.warps
-        self.row_terms = [self.score, *step.sums, step.weight, step.live]
+        self.row_terms = [self.score, *step.sums, step.weight]
         self.key_terms = [d.k for d in step.dots] + ([mixing.value] if mixing else [])
 
     def run(self) -> None:
-        axes, piece = self.axes, self.piece
         queries = self._queries()
-        self._begin(axes.row)
-        roots = {axes.key: self.key_terms, axes.across: self.row_terms}
-        lookups = {a: Lookups(self.keys, piece.tile.scope, a, found) for a, found in roots.items()}
-        for entries in lookups.values():
-            entries.fetch(piece.start)
-        with self.source.loop("tile", piece.start, piece.stop, stages=self.config.stages):
-            self._step(queries, lookups)
+        self._begin()
+        if not (unmasked := self.keys.unmasked()):
+            self._loop(queries, "start", "stop", masked=True)
+        else:
+            begin, end = unmasked
+            self._loop(queries, begin.text, end.text, masked=False)
+            with self.source.loop("turn", "start", f"stop - ({end} - {begin})", stages=2):
+                self.source.emit(f"tile = tl.where(turn < {begin}, turn, turn + {end} - {begin})")
+                self._step(queries, {}, masked=True)
         self._conclude()
+
+    def _loop(self, queries: list[list[Value]], start: str, stop: str, masked: bool) -> None:
+        axes, batch = self.axes, self.piece.tile.scope
+        roots = {axes.key: self.key_terms, axes.across: self.row_terms + [self.step.live] * masked}
+        lookups = {a: Lookups(self.keys, batch, a, found) for a, found in roots.items()}
+        for entries in lookups.values():
+            entries.fetch(start)
+        with self.source.loop("tile", start, stop, stages=self.config.stages):
+            self._step(queries, lookups, masked)
 
     def _queries(self) -> list[list[Value]]:
         down, source = self.axes.query, self.source
@@ -135,26 +144,27 @@ class Softmax:
         half = {q: narrowed(rows, f"({x} * stretch)", self.dtype) for q, x in wide.items()}
         return [[rows.let(half[q], self.dtype) for q in qs] for qs in tiles]
 
-    def _begin(self, mixed_row: Axis) -> None:
+    def _begin(self) -> None:
         source, row = self.source, self.axes.row
-        printer.hoist(self.piece.rows, self.row_terms)
+        printer.hoist(self.piece.rows, [*self.row_terms, self.step.live])
         printer.hoist(self.piece.tile.scope, self.key_terms)
         source.emit(f"peak = {source.full([row], '-INF', 'float32')}")
         for i in range(len(self.step.sums)):
             axes = [row, self.axes.across] if self.by_key else [row]
             source.emit(f"sum{i} = {source.full(axes, 0, 'float32')}")
         if self.mixing:
-            axes = [mixed_row, mixed_row.beside("feature", merge.width(self.step))]
+            axes = [row, row.beside("feature", merge.width(self.step))]
             source.emit(f"mixed = {source.full(axes, 0, 'float32')}")
 
-    def _step(self, queries: list[list[Value]], lookups: dict[Axis, Lookups]) -> None:
+    def _step(self, queries: list[list[Value]], lookups: dict[Axis, Lookups], masked: bool) -> None:
         step, keys, mixing, axes = self.step, self.keys, self.mixing, self.axes
         tf32 = self.config.tf32
         cache = keys.along(self.piece.tile.scope, "tile", axes.key)
         grid = keys.along(self.piece.rows, "tile", axes.across)
-        lookups[axes.key].bind(cache)
-        lookups[axes.across].bind(grid)
-        keys.needed(cache, axes.key, "tile", grid, axes.across)
+        for axis, entries in lookups.items():
+            entries.bind(cache if axis is axes.key else grid)
+        if masked:
+            keys.needed(cache, axes.key, "tile", grid, axes.across)
         loaded: dict[tuple[Expr, Expr, torch.dtype], Value] = {}
 
         def cached(e: Expr, dtype: torch.dtype, column: Expr) -> Value:
@@ -174,7 +184,7 @@ class Softmax:
             terms = [(q, f"tl.trans({k})") for q, k in group]
             text = products.multiply(terms, tf32) + " * shrink" * self.halved
             grid.bind(e, text, axes.across, axes.row)
-        halves = self._weigh(grid, self._liveness(grid))
+        halves = self._weigh(grid, self._liveness(grid) if masked else None, masked)
         if mixing:
             mixes = [(p, v) for p in halves]
             self.source.emit(f"mixed = {products.multiply(mixes, tf32, 'mixed * decay')}")
@@ -197,24 +207,25 @@ class Softmax:
         edges_only = self.config.edges and not (keys.filtered or reads or weighted)
         return None if edges_only else keys.live(grid, self.axes.across)
 
-    def _weigh(self, grid: Scope, live: Value | None) -> list[str]:
+    def _weigh(self, grid: Scope, live: Value | None, masked: bool) -> list[str]:
         """From the dots to the sums, and the operands that add up to each key's share."""
         source, keys, mixing = self.source, self.keys, self.mixing
         across, row = self.axes.across, self.axes.row
         x = printer.whole(grid, value(grid, keys.rewrite(self.score)), across, row)
         grid.report([x], across, row)
         source.emit(f"scores = tl.where({live}, {x}, -INF)" if live else f"scores = {x}")
-        if not live:
+        if masked and not live:
             with source.block(f"if {keys.edge('tile')}"):
                 source.emit(f"scores = tl.where({keys.live(grid.child(), across)}, scores, -INF)")
-        self._rescale()
+        gain = self.gain[1] / math.log(2) if self.gain else None
+        source.emit(f"p, decay, peak = reweigh(scores, peak, GAIN={gain})")
 
         def weighted(factor: Expr) -> str:
             if factor is scalar.F1:
                 return "p"
             x = value(grid, keys.rewrite(factor))
             grid.report([x], across, row)
-            return f"tl.where({live}, p * {x}, 0.0)"
+            return f"tl.where({live}, p * {x}, 0.0)" if live else f"(p * {x})"
 
         for i, factor in enumerate(self.step.sums):
             term = weighted(factor)
@@ -228,27 +239,10 @@ class Softmax:
         low = narrowed(grid, f"(share - {high}.to(tl.float32))", mixing.dtype)
         return [high, low][: mixing.halves]
 
-    def _rescale(self) -> None:
-        """Leaves `p`, and the `decay` of what came before. A gain puts `peak` in base 2."""
-        top = "tl.max(scores, 1, keep_dims=True)"
-        if self.gain:
-            gain = self.gain[1] / math.log(2)
-            top, exponent, decay = f"{top} * {gain}", f"scores * {gain} - shift", "peak - shift"
-        else:
-            exponent, decay = "(scores - shift) * LOG2E", "(peak - shift) * LOG2E"
-        self.source.emit(f"""
-            top = raised(peak, {top})
-            shift = tl.where(top == -INF, 0.0, top)
-            p = tl.exp2({exponent})
-            decay = tl.exp2({decay})
-            peak = top
-        """)
-
     def _conclude(self) -> None:
-        source, down = self.source, self.axes.output
+        source, down = self.source, self.axes.query
         source.emit(f"row_peak = {down.take('tl.max(peak, 1)')}{' * LN2' * bool(self.gain)}")
         for i in range(len(self.step.sums)):
             source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, 1)')}")
-        if self.mixing:
-            boost = f" * {2.0**-self.boost}" if self.boost else ""
-            source.emit(f"row_mixed = mixed{boost}")
+        if self.boost:
+            source.emit(f"mixed *= {2.0**-self.boost}")

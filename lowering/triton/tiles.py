@@ -2,20 +2,41 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, const, depends, var
 from compile_paged.ir.spec import RUN_VALUE, Tiled
-from compile_paged.lowering.triton import printer
+from compile_paged.lowering.triton import masks, printer
 from compile_paged.lowering.triton.printer import integer, value
 from compile_paged.lowering.triton.ranges import LIMIT
 from compile_paged.lowering.triton.scope import I32, Scope, Value
-from compile_paged.lowering.triton.writer import Axis
+from compile_paged.lowering.triton.writer import Axis, Source
 
 
 def ceil_div(a: Expr, b: int) -> Expr:
     return algebra.div(algebra.add(a, b - 1), b)
+
+
+def ordered_rows(step: Tiled) -> tuple[Expr, ...]:
+    """The rows in the order in which points are counted: a packed batch's token comes first."""
+    token = [step.runs.token] if step.runs else []
+    return (*token, *(v for v in step.rows if v not in token))
+
+
+@contextmanager
+def at_point(source: Source, step: Tiled, point: str) -> Iterator[Scope]:
+    """A block that runs if one point of the batch and the rows is valid, with those bound."""
+    scope = Scope(source)
+    printer.unflatten(scope, scope.let(point, I32), (*step.batch, *ordered_rows(step)))
+    if step.runs:
+        scope.known[RUN_VALUE] = value(scope, step.runs.value)
+    with ExitStack() as blocks:
+        if step.valid is not TRUE:
+            blocks.enter_context(source.block(f"if {value(scope, step.valid)}"))
+        yield scope
 
 
 class Units:
@@ -31,9 +52,8 @@ class Units:
     ) -> None:
         self.step, self.height, self.keys = step, height, keys
         token = step.runs.token if step.runs else None
-        others = tuple(v for v in step.rows if v is not token)
-        self.rows = (token, *others) if token else others
-        self.group = scalar.count(others)
+        self.rows = ordered_rows(step)
+        self.group = scalar.count([v for v in step.rows if v is not token])
         self.tile = var("row tile", ONE if single else ceil_div(self.group, height))
         self.leader = var("leader", token.extent if token else ONE)
         self.block = algebra.maximum(algebra.div(const(height), algebra.maximum(self.group, 1)), 1)
@@ -64,10 +84,12 @@ class Units:
                 f"tl.min(tl.where({same}, {self.height}, {axis.lanes})) * {group}", I32
             )
             scope.known[RUN_VALUE] = request
-        count = f"tl.minimum({rows} - {scope.known[self.tile]} * {self.height}, {self.height})"
-        return Tile(self, scope, first, scope.let(count, I32))
+        if self.tile.extent is not ONE or self.step.runs:
+            count = f"tl.minimum({rows} - {scope.known[self.tile]} * {self.height}, {self.height})"
+            rows = scope.let(count, I32, name="rows")
+        return Tile(self, scope, first, rows)
 
-    def cost(self, outer: Scope, unit: Value, overhead: int) -> str:
+    def cost(self, outer: Scope, unit: Value) -> str:
         """About how many key tiles each unit takes, judged by its first row; 0 if it has no rows.
 
         `outer` guards the units that do not exist.
@@ -88,9 +110,10 @@ class Units:
         if by_row is not TRUE:
             scope.guard(value(scope, by_row))
         lo, hi = integer(scope, step.lo), integer(scope, step.hi)
-        tiles = f"({hi} + {self.keys - 1}) // {self.keys} - {lo} // {self.keys}"
-        tiles = f"tl.where({scope.mask(unit.axes)} & ({lo} < {hi}), {tiles}, 0)"
-        return f"tl.where({exists}, {tiles} + {overhead}, 0)"
+        tiles = f"tiles_between({lo}, {hi}, {self.keys})"
+        if (valid := scope.mask(unit.axes)) != exists:
+            tiles = f"tl.where({valid}, {tiles}, 0)"
+        return f"tl.where({exists}, {tiles} + OVERHEAD, 0)"
 
     def _first_row(self, scope: Scope) -> Value:
         first = algebra.add(
@@ -121,11 +144,18 @@ class Tile:
     first: Value
     count: Value
 
+    @property
+    def base(self) -> Value:
+        """The point, counted over the batch and the rows, of the batch's row 0."""
+        step = self.units.step
+        batch = algebra.flatten(step.batch, [v.extent for v in step.batch])
+        return integer(self.scope, algebra.mul(batch, scalar.count(step.rows)))
+
     def rows(self, axis: Axis, lanes: str = "") -> Scope:
         """A scope with the rows along `axis`, guarded by their validity."""
         scope, valid = self.scope.child(), self.units.step.valid
         lane = scope.let(lanes or axis.lanes, I32, axis)
-        scope.guard(scope.let(f"{lane} < {self.count}", BOOL, lane))
+        scope.guard(scope.let(f"{lane} < {self.count}", BOOL, lane, name="is_row"))
         printer.unflatten(scope, scope.let(f"{self.first} + {lane}", I32, lane), self.units.rows)
         if valid is not TRUE:
             scope.guard(printer.whole(scope, value(scope, valid), axis))
@@ -147,7 +177,9 @@ class Keys:
         key = algebra.add(algebra.mul(self.tile, length), self.lane)
         self.rewrite = scalar.transform({step.key: key}.get)
         self._live, self._live_by_row = map(self.rewrite, split(step.live, step.rows))
-        self._lo, self._hi = lo, hi = integer(rows, step.lo), integer(rows, step.hi)
+        self._lo = lo = integer(rows, step.lo)
+        self._hi = hi = rows.call(integer(rows, step.hi), "hi")
+        self._rows = rows
         checked = [lo, hi, value(rows, step.valid)]
         rows.report([*checked, value(rows, step.runs.value)] if step.runs else checked, row_axis)
         self.ragged = bool(lo.axes or hi.axes)
@@ -161,9 +193,23 @@ class Keys:
             self._inner_hi = scope.let(f"tl.min(tl.where({valid}, {hi}, {LIMIT}))", I32)
         else:
             self.lo, self.hi = self._inner_lo, self._inner_hi = Value(lo.text), Value(hi.text)
-        self.first = scope.let(f"{self.lo} // {length}", I32)
-        count = f"({self.hi} + {length - 1}) // {length} - {self.first}"
-        self.count = scope.let(f"tl.where({self.lo} < {self.hi}, {count}, 0)", I32)
+        self.first = scope.let(f"{self.lo} // {length}", I32, name="first_tile")
+        self.count = scope.let(f"tiles_between({self.lo}, {self.hi}, {length})", I32, name="tiles")
+
+    def unmasked(self) -> tuple[Value, Value] | None:
+        """The tiles of [start, stop) that are sure to be live for every row, if a mask has any."""
+        if not self.filtered or not (sure := masks.surely_live(self.step.live, self.step.key)):
+            return None
+        rows, length = self._rows, self.length
+        lo, hi = (integer(rows, bound) for bound in sure)
+        if good := rows.both((*lo.checks, *hi.checks)):  # else the mask is evaluated, and raises
+            hi = rows.let(f"tl.where({good}, {hi}, 0)", I32, hi, good)
+        low = f"tl.maximum(tl.max(tl.where({self._valid}, {lo}, 0)), {self._inner_lo})"
+        high = f"tl.minimum(tl.min(tl.where({self._valid}, {hi}, {LIMIT})), {self._inner_hi})"
+        first = f"tl.minimum(tl.maximum(tl.cdiv({low}, {length}), start), stop)"
+        begin = rows.let(first, I32, name="unmasked_start")
+        last = f"tl.minimum(tl.maximum({high} // {length}, {begin}), stop)"
+        return begin, rows.let(last, I32, name="unmasked_stop")
 
     @property
     def filtered(self) -> bool:
@@ -180,7 +226,7 @@ class Keys:
         scope = outer.child()
         scope.bind(self.tile, tile)
         scope.bind(self.lane, axis.lanes, axis)
-        key = integer(scope, self.rewrite(self.step.key))
+        key = scope.call(integer(scope, self.rewrite(self.step.key)), "key")
         scope.guard(scope.let(f"{tile} * {self.length} < {self.hi}", BOOL))
         scope.guard(scope.let(self._within(key, self.lo, self.hi), BOOL, key))
         return scope

@@ -5,14 +5,16 @@ The constants were fitted on an H100 with benchmarks/sweep.py. Those for AMD are
 
 from __future__ import annotations
 
+import enum
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, TRUE, ZERO, const, find
-from compile_paged.ir.spec import Attention, Expand, Indexer, Nest
+from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find
+from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
 from compile_paged.lowering.triton import products
-from compile_paged.lowering.triton.launch import Plan
+from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
 from compile_paged.lowering.triton.tiles import Units
 
@@ -34,7 +36,6 @@ class AttentionConfig:
 
 @dataclass(frozen=True)
 class MergeConfig:
-    tiles: AttentionConfig  # that were split
     pieces: int  # that a program loads at a time
     warps: int
     checks: bool
@@ -50,14 +51,21 @@ class IndexerConfig:
     stages: int
     tf32: bool
 
+    def units(self, step: Indexer) -> Units:
+        """A chunk of rows must be a range of units, so lockstep may not reorder the batch."""
+        units = Units(step, self.rows, self.keys, lockstep=True)
+        ordered = [v for v in units.digits if v in step.batch] == list(step.batch)
+        return units if ordered and not step.runs else Units(step, self.rows, self.keys, False)
+
 
 @dataclass(frozen=True)
 class TopkConfig:
-    held: tuple[int, ...]  # the lengths of row that have a search of their own
-    streams: bool  # a row may be longer than the last of them
-    block: int
     warps: int
+    depth: int  # logits that each thread holds
+    streams: bool  # a row may be longer than all that they hold
+    listed: int  # winners that are written at a time
     checks: bool
+    foreign: bool  # another target made the logits
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class ExpandConfig:
 
 
 def _tf32(plan: Plan) -> bool:
-    return plan.tf32 and plan.hardware.at_least(80)
+    return plan.call.tf32 and plan.hardware.at_least(80)
 
 
 def _stages(plan: Plan, wanted: int) -> int:
@@ -97,45 +105,69 @@ def _longest_range(plan: Plan, step: Attention) -> int:
     return plan.number(span) if span.static else width
 
 
-def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
-    hardware, rows = plan.hardware, plan.count(*step.rows)
-    dtype = products.product_type(step.operands, hardware)
-    width = products.depth(step.feature, FLOAT) if step.feature else 16
-    depth = sum(products.depth(dot.axis, dtype) for dot in step.dots)
-    vector = dtype == FLOAT and not _tf32(plan)  # no tensor cores: operands live in registers
-    tallest = 32 if vector else 128 if width <= 128 else 64
-    height = power_of_two(rows, 16, min(tallest, 64) if step.runs else tallest)
-    keys, warps, stages = 32 if vector else 64, 8 if height * width >= 128 * 128 else 4, 3
-    if dtype == FLOAT and max(width, depth) > 128:
-        height, keys = 16, 16
+class _Load(enum.Enum):
+    """How a call's units fill the GPU."""
 
-    tiles = ceil_div(rows, height)
-    units = plan.count(*step.batch) * tiles
+    FEW = enum.auto()  # fewer than its processors, so they are split
+    UNEVEN = enum.auto()  # enough, but their keys are worth sharing out
+    ONE_WAVE = enum.auto()  # short, and all run at once
+    PLENTY = enum.auto()
+
+
+def _load(plan: Plan, step: Attention, height: int, keys: int, key_bytes: int) -> _Load:
+    tiles = ceil_div(plan.count(*step.rows), height)
+    each = plan.count(*step.batch) * tiles / plan.hardware.processors
     even = step.lo.static and step.hi.static and step.valid is TRUE
     # Sharing out keys costs a merge, which is more than units as short as these leave idle.
     # They must all run at once, or be so many that the last wave matters little.
-    short = _longest_range(plan, step) * (depth + width) * dtype.itemsize <= 512 << 10
-    at_once = 2 <= units / hardware.processors <= 4
-    plain = not step.runs and (
-        (step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys)
-        or (short and at_once)
-        or units >= (8 if short else 64) * hardware.processors
-        or (tiles > 2 and units >= 4 * hardware.processors)
-        or (even and height >= 64 and 0.85 <= units / hardware.processors <= 1)
-    )
+    short = _longest_range(plan, step) * key_bytes <= 512 << 10
+    tiny = step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys
+    if 2 <= each <= 4 and (short or tiny):
+        return _Load.ONE_WAVE
+    if tiny or each >= (8 if short else 64) or (tiles > 2 and each >= 4):
+        return _Load.PLENTY
+    if even and height >= 64 and 0.85 <= each <= 1:
+        return _Load.PLENTY
+    return _Load.UNEVEN if each >= 1 else _Load.FEW
+
+
+def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
+    rows = scalar.count(step.rows)
+    dtype = products.product_type(step.operands, plan.hardware)
+    width = products.depth(step.feature, FLOAT) if step.feature else 16
+    depth = sum(products.depth(dot.axis, dtype) for dot in step.dots)
+    vector = dtype == FLOAT and not _tf32(plan)  # no tensor cores: operands live in registers
+    tallest = 32 if vector else 128 if width <= 128 and not step.runs else 64
+    keys, stages = 32 if vector else 64, 3
+    if dtype == FLOAT and max(width, depth) > 128:
+        tallest = keys = 16
+    # A packed batch that is symbolic may hold a prompt, whatever the size of this one.
+    height = plan.bracket(rows, tallest if step.runs and rows.op != "const" else 16, tallest)
+    warps = 8 if height * width >= 128 * 128 else 4
+
+    load, loads = _load(plan, step, height, keys, (depth + width) * dtype.itemsize), list(_Load)
+    if step.runs or (rows.op != "const" and height < tallest):  # to have fewer kernels
+        loads = [_Load.FEW, _Load.UNEVEN]
+    causes = rows, scalar.count(step.batch), step.key.extent, *find("size", step.lo, step.hi)
+    load = plan.choose(loads, load if load in loads else _Load.UNEVEN, *causes)
     if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
         if all(dot.k.dtype.itemsize == 1 for dot in step.dots):  # conversions set the pace
             keys, warps = 32, 2
-        elif not plain:  # with few units, finer tiles give more even shares
-            keys, stages = 128 if units >= hardware.processors else 64, 2
-        elif at_once:
-            keys = 32
+        else:  # with few units, finer tiles give more even shares
+            shapes = {_Load.FEW: (64, 2), _Load.UNEVEN: (128, 2), _Load.ONE_WAVE: (32, 3)}
+            keys, stages = shapes.get(load, (keys, stages))
     if step.key.extent.op == "const":
         keys = power_of_two(step.key.extent.attr, 16, keys)
     config = AttentionConfig(
-        height, keys, warps, _stages(plan, stages), not plain, _tf32(plan), edges=height >= 64
+        height,
+        keys,
+        warps,
+        _stages(plan, stages),
+        balanced=load in (_Load.FEW, _Load.UNEVEN),
+        tf32=_tf32(plan),
+        edges=height >= 64,
+        single=height < tallest or algebra.at_most(rows, height),
     )
-    config = replace(config, single=tiles == 1)
     while True:
         yield config
         if config.stages > 2:
@@ -150,18 +182,20 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
             return
 
 
-def merge(tiles: AttentionConfig, width: int, pieces: int, checks: bool) -> MergeConfig:
-    """`pieces` is how many a unit has if all are alike. The time goes on waiting for loads."""
-    at_once = power_of_two(2 * pieces, least=8 if width <= 128 else 4, most=max(8192 // width, 4))
-    at_once = min(at_once, 64)
-    return MergeConfig(tiles, at_once, power_of_two(at_once * width // 1024, most=4), checks)
+def merge(plan: Plan, units: Units, width: int, checks: bool) -> MergeConfig:
+    """The time goes on waiting for loads. Few units are each cut into many pieces."""
+    count = scalar.count(units.digits)
+    few = plan.choose((False, True), 2 * plan.number(count) < plan.hardware.processors, count)
+    at_once = min(max(8192 // width, 4), 64) if few else 8 if width <= 128 else 4
+    return MergeConfig(at_once, power_of_two(at_once * width // 1024, most=4), checks)
 
 
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
     dtype = products.product_type(step.operands, plan.hardware)
     pairs, keys = (32, 32) if dtype == FLOAT else (256, 64)
+    # A model's heads never change, so even when they are symbolic no other kernel is built ahead.
     heads = power_of_two(plan.count(step.head), most=min(pairs, 128))
-    rows = power_of_two(plan.count(*step.rows), max(16 // heads, 1), pairs // heads)
+    rows = plan.bracket(scalar.count(step.rows), max(16 // heads, 1), pairs // heads)
     blocks = max(ceil_div(plan.count(step.head), heads), 1)
     config = IndexerConfig(rows, heads, blocks, keys, 4, _stages(plan, 3), _tf32(plan))
     while True:
@@ -176,38 +210,50 @@ def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
             return
 
 
-def topk(plan: Plan, width: int, checks: bool) -> TopkConfig:
-    most = 256 if plan.hardware.interpreted else 32768
-    lengths = (most // 32, most // 8, most // 4, most // 2, most)
-    longest = next((n for n in lengths if n >= width), most)
-    held = tuple(n for n in lengths if longest // 8 <= n <= longest)[-4:]
-    threads = max(longest // 64, 256)
-    block = min(longest, max(longest // 4, most // 16))
-    return TopkConfig(held, width > longest, block, threads // plan.hardware.warp, checks)
+def topk(plan: Plan, step: Indexer, checks: bool, foreign: bool = False) -> TopkConfig:
+    assert step.rank
+    hardware = plan.hardware
+    least, most = (128, 256) if hardware.interpreted else (4096, 32768)
+    held = plan.bracket(step.key.extent, least, most)
+    threads = max(held // 64, 32 if hardware.interpreted else 256)
+    k = step.rank.extent.attr if step.rank.extent.op == "const" else held
+    listed = power_of_two(k, threads, 8 * threads)
+    streams = held == most and not algebra.at_most(step.key.extent, most)
+    return TopkConfig(threads // hardware.warp, held // threads, streams, listed, checks, foreign)
 
 
-def nest(
-    plan: Plan,
-    spec: Nest,
-    together: bool,
-    outer: int,
-    rows: int,
-    columns: Sequence[int],
-    reduced: Sequence[int],
-) -> NestConfig:
-    """`rows` are those of the tile; `reduced` are the lengths of the reductions."""
-    reduction = power_of_two(max(reduced, default=1), most=1024)
-    reduction = 1024 if reduction > 256 else reduction
-    if together:
-        height = power_of_two(rows, min(rows, 16), 256)
-        widest = max(16, 8192 // height // power_of_two(len(columns)))
-        lengths = tuple(power_of_two(n, most=min(widest, 1024)) for n in columns)
-        return NestConfig(
-            power_of_two(height), lengths, reduction, 4, spec.reads_first and rows > height
-        )
-    lengths = tuple(power_of_two(n, most=1024) for n in columns)
-    height = max(1, 2048 // max(*lengths, reduction))
-    return NestConfig(min(height, 128), lengths, reduction, 4, False)
+def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[NestConfig, ...]:
+    """`tall` has, for each nest whose tile must span all its coupled rows, how many those are.
+
+    All that is symbolic shares one choice of width and one of height.
+    """
+    columns = [[scalar.count(store.columns) for store in nest.stores] for nest in step.nests]
+    reduced = [[e.args[0].extent for e in find("reduce", *expressions(n))] for n in step.nests]
+    lengths = [n for group in (*columns, *reduced) for n in group]
+    widest = plan.bracket(_greatest(lengths), 128, 1024, middle=False)
+    tallest = plan.bracket(_greatest([n for n in tall if n]), 64, 512)
+
+    def length(n: Expr) -> int:
+        return power_of_two(n.attr, most=1024) if n.op == "const" else widest
+
+    def nest(i: int) -> NestConfig:
+        widths, reduction = list(map(length, columns[i])), max(map(length, reduced[i]), default=1)
+        reduction = 1024 if reduction > 256 else reduction
+        if (together := tall[i]) is None:
+            height = min(max(1, 2048 // max(*widths, reduction)), 128)
+            return NestConfig(height, tuple(widths), reduction, 4, False)
+        rows = together.attr if together.op == "const" else tallest
+        height = power_of_two(rows, most=256)
+        most = max(16, 8192 // height // power_of_two(len(widths)))
+        staged = step.nests[i].reads_first and rows > height
+        return NestConfig(height, tuple(min(n, most) for n in widths), reduction, 4, staged)
+
+    return tuple(map(nest, range(len(step.nests))))
+
+
+def _greatest(counts: Sequence[Expr]) -> Expr:
+    """Of those that are symbolic."""
+    return functools.reduce(algebra.maximum, (n for n in counts if n.op != "const"), ZERO)
 
 
 def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:

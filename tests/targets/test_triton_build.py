@@ -13,8 +13,11 @@ from pathlib import Path
 import pytest
 import test_triton
 
+from compile_paged.ir import scalar as S
+from compile_paged.ir import spec
+from compile_paged.ir.expr import const
 from compile_paged.lowering import triton as target
-from compile_paged.lowering.triton import hardware, launch
+from compile_paged.lowering.triton import hardware, plans
 
 CASES = test_triton.CASES | test_triton.GPU_CASES
 CASES["top-k"] = lambda: test_triton.indexer(20, 50, keys=700, rows=4)
@@ -23,10 +26,14 @@ CHOSEN += ("fp8 write", "fnuz write", "staged copies")
 SKELETONS = {"attention", "merge", "indexer", "topk", "expand", "scatter", "check"}
 
 
+def fixed(e, sizes):
+    return const(sizes[e.attr[0]]) if e.op == "size" else None
+
+
 def kernels(gpu, name):
     call, step, *_ = CASES[name]()
-    plan = launch.Plan(launch.Variants(gpu, "compile"), call.sizes, 1 << 28)
-    target.planner(step)(plan)
+    step = spec.map_expressions(step, S.transform(lambda e: fixed(e, call.sizes)))  # one variant
+    plan = plans.Variants(target.planner(step), gpu, None).plan(plans.Call(call.sizes, 1 << 28))
     for binary, *_ in plan.launches:
         code = binary.compiled.asm["ptx" if gpu.backend == "cuda" else "amdgcn"]
         yield {
