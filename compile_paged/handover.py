@@ -36,6 +36,16 @@ def _compiled(
     return compile(gm, inputs, options.inductor)
 
 
+def _counting(written: Collection[int], run: Runner) -> Runner:
+    """Kernels write behind autograd's back, which must learn that a saved tensor has changed."""
+
+    def call(*args: Any) -> Any:
+        torch.autograd.graph.increment_version([args[i] for i in written])
+        return run(*args)
+
+    return call
+
+
 def runner(
     gm: GraphModule,
     rewritten: GraphModule | None,
@@ -48,6 +58,7 @@ def runner(
     guard, graph, run = aliasing.Guard(gm, inputs, written), rewritten or gm, None
     op_by_op = graph.forward
     if rewritten:
+        op_by_op = _counting(written, op_by_op)
         op_by_op = inductor.without_autocast(op_by_op, rewritten.meta["needs_grad"])
     if guard.traced.absolute:  # AOTAutograd builds these in, but its cache key misses them
         graph.paged_placement = repr(guard.traced)  # type: ignore[assignment]

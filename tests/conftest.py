@@ -2,11 +2,13 @@ import os
 
 import pytest
 import torch
+from torch._logging._internal import trace_log
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads this when it is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # there is a worker for every core already
+trace_log.propagate = True  # or else pytest gives it a handler, and torch renders every trace
 
 
 @pytest.fixture(autouse=True)
