@@ -1,0 +1,132 @@
+// MLA's context expansion. Two groups keep 64 gathered rows each in registers, and the weights
+// stream past them 64 columns at a time. Rows and weights come through one ring of tiles.
+#pragma once
+#include "loader.cuh"
+
+using RowLoader = Loader<64, false, Rows>;
+
+struct Stages {
+  char tiles[STAGES][RowLoader::BYTES];
+  Barriers<STAGES> barriers;
+};
+static_assert(sizeof(Stages) <= SHARED);
+
+// Each program has an equal share of the (tile of rows, block of columns) pairs.
+INLINE void each_span(const Call& call, auto visit) {
+  const u32 total = (Spec::rows(call) + ROWS - 1) / ROWS * Spec::BLOCKS, quota = (total + gridDim.x - 1) / gridDim.x;
+  for (u32 at = blockIdx.x * quota, limit = least(at + quota, total); at < limit;) {
+    const i32 begin = at % Spec::BLOCKS, end = least(begin + i32(limit - at), Spec::BLOCKS);
+    visit(i32(at / Spec::BLOCKS * ROWS), begin, end);
+    at += end - begin;
+  }
+}
+
+INLINE void with_product(i32 block, auto visit) {
+  Spec::each_product([&](auto product) {
+    if (u32(block) < product.BLOCKS) visit(product, block);
+    block -= product.BLOCKS;
+  });
+}
+
+// A tile's lines are in an order that leaves each thread eight neighbouring columns, twice.
+template <class Weights>
+struct Shuffled : Weights {
+  static INLINE i32 column(u32 line) { return line / 32 * 32 + line % 8 / 2 * 8 + line / 8 % 4 * 2 + line % 2; }
+  static INLINE void locate(const char** at, const Call& call, const Unit& unit, i32 line, bool on) {
+    Weights::locate(at, call, unit, column(line), on);
+  }
+  static INLINE void convert(u32* to, const u32* words, const Call& call, const Unit& unit, i32 line, i32 chunk) {
+    if constexpr (!Weights::COPIED) Weights::convert(to, words, call, unit, column(line), chunk);
+  }
+};
+
+// The parts that are not projected. A block of columns brings its share of them along.
+template <class Copy>
+INLINE void copy(const Call& call, i32 row, i32 block) {
+  using Source = typename Copy::Source;
+  constexpr u32 TOTAL = ROWS * Copy::LINES * Source::CHUNKS, TURNS = (TOTAL + 128 * Spec::BLOCKS - 1) / (128 * Spec::BLOCKS);
+  for (u32 turn = 0; turn < TURNS; turn++) {
+    const u32 task = (block * TURNS + turn) * 128 + threadIdx.x % 128;
+    const i32 line = row * Copy::LINES + task / Source::CHUNKS, chunk = task % Source::CHUNKS;
+    if (task >= TOTAL || line >= Spec::rows(call) * Copy::LINES) break;
+    const char* at[Source::POINTERS];
+    u32 words[Source::WORDS], values[4 * Source::SIXTEENS];
+    Source::locate(at, call, Unit{}, line, true);
+    if constexpr (Source::COPIED) load_words<16>(values, Source::source(call, at, chunk));
+    else Source::load(words, call, at, chunk), Source::convert(values, words, call, Unit{}, line, chunk);
+    uint4* to = (uint4*)Copy::target(call, line, true) + chunk * Source::SIXTEENS;
+    UNROLL for (int i = 0; i < Source::SIXTEENS; i++) to[i] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+  }
+}
+
+INLINE void produce(const Call& call, Stages& shared) {
+  Ring ring(shared.barriers);
+  auto put = [&](auto loader, i32 first, bool on) {
+    typename decltype(loader)::Place place;
+    loader.locate(place, call, Unit{}, first + own_line<64>(), on);
+    ring.claim();
+    loader.put(call, Unit{}, first, place, __ballot_sync(WARP, on), shared_address(shared.tiles[ring.stage]));
+    if (loader.CONVERTS) publish();
+    ring.fill_when_copied(), ring.fill(), ring.advance();
+  };
+  each_span(call, [&](i32 row, i32 begin, i32 end) {
+#pragma unroll 1
+    for (i32 first = row; first < row + ROWS; first += 64) put(RowLoader(), first, first + own_line<64>() < Spec::rows(call));
+    for (i32 block = begin; block < end; block++) {
+      with_product(block, [&]<class Product>(Product, i32 own) {
+        put(Loader<64, false, Shuffled<typename Product::Weights>>(), own * 64, true);
+      });
+      Spec::each_copy([&]<class Copy>(Copy) { copy<Copy>(call, row, block); });
+    }
+  });
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+INLINE void consume(const Call& call, Stages& shared, i32 group) {
+  Ring next(shared.barriers), last(shared.barriers);
+  each_span(call, [&](i32 row, i32 block, i32 end) {
+    u32 rows[4 * Spec::STEPS];
+    if (group) next.take(), next.advance(), last.release();
+    next.take(), load_left<64>(rows, shared_address(shared.tiles[next.stage])), next.advance(), last.release();
+    if (!group) next.take(), next.advance(), last.release();
+
+    auto begin = [&](float (&x)[32]) {
+      next.take(), publish();
+      against<Spec::STEPS, 64>(x, rows, shared_address(shared.tiles[next.stage])), next.advance();
+    };
+    auto store = [&](const float (&x)[32]) {
+      last.release();
+      with_product(block++, [&](auto product, i32 own) {
+        UNROLL for (int part = 0; part < 4; part++) {
+          const int side = part / 2, half = part % 2;
+          float eight[8];
+          UNROLL for (int i = 0; i < 8; i++) eight[i] = x[half * 16 + i / 2 * 4 + side * 2 + i % 2];
+          const i32 at = row + group * 64 + own_row(side);
+          if (at < Spec::rows(call)) product.store(call, at, own * 8 + half * 4 + lane() % 4, eight);
+        }
+      });
+    };
+    float even[32], odd[32];  // one is stored while the other is multiplied
+    begin(even);
+    while (block + 2 < end) {
+      begin(odd), finish<1>(even), store(even);
+      begin(even), finish<1>(odd), store(odd);
+    }
+    finish<0>(even), store(even);
+    if (block < end) begin(odd), finish<0>(odd), store(odd);
+  });
+}
+
+extern "C" __global__ void paged_clear(const __grid_constant__ Call call) { start_next(), *call.fault() = 0; }
+
+extern "C" __global__ __launch_bounds__(384, 1) void paged_expand(const __grid_constant__ Call call) {
+  extern __shared__ __align__(1024) char memory[];
+  Stages& shared = *(Stages*)memory;
+  start_next();
+  if (threadIdx.x == 0) shared.barriers.init(256, 8);
+  __syncthreads();
+  await_previous();
+  const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  if (group == 2) shed_registers<LOADING_REGISTERS>(), produce(call, shared);
+  else claim_registers<REGISTERS>(), consume(call, shared, group);
+}

@@ -1,0 +1,165 @@
+// Online softmax over a thread's two rows, the end of a job, and the merging of split units.
+#pragma once
+#include "producer.cuh"
+
+// The scores that are kept are the spec's, divided by Spec::SCALE.
+constexpr float SLOPE = Spec::SCALE * LOG2_E, LOWEST = -3.40282347e38f;
+
+// A row's statistics. Its sums and mixed values are relative to `peak`.
+struct Totals {
+  float peak, sums[Spec::SUMS];
+};
+
+struct Softmax {
+  Spec::Row rows[2];
+  float top[2] = {-INF, -INF};        // the greatest score that this thread has seen
+  float shift[2] = {LOWEST, LOWEST};  // follows it only when it is passed by SLACK, in base 2
+  float sums[Spec::SUMS][2] = {}, decay[2];
+  i32 base;
+
+  INLINE Softmax(const Call& call, const Job& job, i32 base) : base(base) {
+    UNROLL for (int side = 0; side < 2; side++)
+      rows[side] = Spec::row(call, job, job.first + base + own_row(side), base + own_row(side) < job.count);
+  }
+
+  // Products become weights, as the next product's operand wants them. Whether `decay` is due.
+  INLINE bool weigh(const Call& call, const Job& job, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
+    score(call, job, first, notes, s);
+    UNROLL for (int i = 0; i < KEYS / 2; i++) top[side_of(i)] = fmaxf(top[side_of(i)], s[i]);
+    // Beyond this the rounding of shift * SLOPE would show, so the shift is subtracted first.
+    auto is_huge = [&] { return fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024 / SLOPE; };
+    const bool passed = top[0] > shift[0] + SLACK / SLOPE || top[1] > shift[1] + SLACK / SLOPE;
+    const bool moves = __any_sync(WARP, passed || is_huge());
+    float bias[2] = {-shift[0] * SLOPE, -shift[1] * SLOPE};
+    if (moves) {
+      UNROLL for (int side = 0; side < 2; side++) move(side), bias[side] = -shift[side] * SLOPE;
+      if (__any_sync(WARP, is_huge())) {
+        UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] -= shift[side_of(i)];
+        bias[0] = bias[1] = 0;
+      }
+    }
+    UNROLL for (int i = 0; i < KEYS / 2; i++) {
+      const Spec::Note& note = notes.keys[Spec::NOTED ? column_of(i) : 0];
+      const float p = quick_exp2(fmaf(s[i], SLOPE, bias[side_of(i)]));
+      UNROLL for (int j = 0; j < Spec::SUMS; j++) sums[j][side_of(i)] += p * Spec::weight(note, j);
+      s[i] = p * Spec::weight(note, Spec::SUMS);
+    }
+    return moves;
+  }
+
+  // Makes `totals` relative to the true maximum. The mixed values are due one more `decay`.
+  INLINE void close(Totals (&totals)[2]) {
+    UNROLL for (int side = 0; side < 2; side++) {
+      move(side);
+      totals[side].peak = top[side];
+      UNROLL for (int j = 0; j < Spec::SUMS; j++)
+        totals[side].sums[j] = across_row(sums[j][side], [](float a, float b) { return a + b; });
+    }
+  }
+
+ private:
+  INLINE void move(int side) {
+    top[side] = across_row(top[side], [](float a, float b) { return fmaxf(a, b); });
+    const float next = fmaxf(shift[side], top[side]);
+    decay[side] = quick_exp2((shift[side] - next) * SLOPE), shift[side] = next;
+    UNROLL for (int j = 0; j < Spec::SUMS; j++) sums[j][side] *= decay[side];
+  }
+
+  // A mask is applied only to tiles that need one.
+  INLINE void score(const Call& call, const Job& job, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
+    auto of = [&](int i, bool on) {
+      const Spec::Note& note = notes.keys[Spec::NOTED ? column_of(i) : 0];
+      return Spec::score(call, rows[side_of(i)], first + column_of(i), note, s[i], on);
+    };
+    u32 live[2][KEYS / 32], all = ~0u;
+    UNROLL for (int side = 0; side < 2; side++) {
+      const i32 row = job.first + least(base + own_row(side), job.count - 1);
+      const i32 mask = Spec::ROW_MASK ? row / Spec::STEP - job.first / Spec::STEP : 0;
+      UNROLL for (int w = 0; w < KEYS / 32; w++) all &= live[side][w] = Spec::MASKED ? notes.live[mask][w] : ~0u;
+    }
+    if (!Spec::SCORE_LOADS) UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = of(i, true);
+    if (Spec::SCORE_LOADS || job.is_edge(first) || (Spec::MASKED && __any_sync(WARP, ~all))) {
+      auto below = [](i32 n) { return __funnelshift_lc(~0u, 0, most(n, 0)); };
+      UNROLL for (int side = 0; side < 2; side++) {
+        UNROLL for (int w = 0; w < KEYS / 32; w++) {
+          live[side][w] &= below(rows[side].hi - first - 32 * w) & ~below(rows[side].lo - first - 32 * w);
+          live[side][w] >>= column_of(0);
+        }
+      }
+      UNROLL for (int i = 0; i < KEYS / 2; i++) {
+        const bool on = live[side_of(i)][i / 16] >> (i / 4 % 4 * 8 + i % 2) & 1;
+        const float x = Spec::SCORE_LOADS ? of(i, on) : s[i];
+        s[i] = on ? x : -INF;
+      }
+    }
+  }
+};
+
+INLINE void narrow(u32 (&weights)[KEYS / 4], const float (&s)[KEYS / 2]) {
+  UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = Pair::pack(s[2 * i], s[2 * i + 1]);
+}
+
+template <int N>
+INLINE void rescale(float (&mixed)[N], const float (&decay)[2]) {
+  UNROLL for (int i = 0; i < N; i++) mixed[i] *= decay[side_of(i)];
+}
+
+// A row of a partial result: its mixed values, and then its totals.
+constexpr int PARTIAL = Spec::FEATURES + (sizeof(Totals) + 31) / 32 * 8;
+INLINE float* partial(const Call& call, i32 slot, i32 row) { return call.partials + (slot * i32(call.lines) + row) * PARTIAL; }
+
+// Stores a group's result, which is the features from `feature` on of the rows from `base` on.
+template <int N>
+INLINE void deliver(const Call& call, const Job& job, i32 base, i32 feature, const Totals (&totals)[2], const float (&mixed)[N]) {
+  const bool leads = feature == 0 && lane() % 4 == 0;
+  UNROLL for (int side = 0; side < 2; side++) {
+    const i32 row = base + own_row(side);
+    auto pairs = [&](auto store) {
+      UNROLL for (int i = 2 * side; i < N; i += 4)
+        if (i / 4 * 8 < Spec::FEATURES) store(feature + column_of(i), mixed[i], mixed[i + 1]);
+    };
+    if (row >= job.count) continue;
+    if (job.slot < 0) {
+      Spec::store(call, job, job.first + row, totals[side].peak * Spec::SCALE, totals[side].sums, leads, pairs);
+    } else {
+      float* to = partial(call, job.slot, row);
+      pairs([&](i32 at, float a, float b) { *(float2*)(to + at) = {a, b}; });
+      if (leads) *(Totals*)(to + Spec::FEATURES) = totals[side];
+    }
+  }
+}
+
+// A warp to 128 features of a row. Pieces are added in order, so no result depends on timing.
+extern "C" __global__ __launch_bounds__(256) void paged_merge(const __grid_constant__ Call call) {
+  await_previous();
+  raise_faults(call);
+  constexpr int BLOCKS = (Spec::FEATURES + 127) / 128, AT_ONCE = 4;
+  const Job job = fresh(call.plan->program[blockIdx.x].split);
+  if (!job.pieces) return;
+  for (i32 task = blockIdx.y * 8 + threadIdx.x / 32; task < job.count * BLOCKS; task += gridDim.y * 8) {
+    const i32 row = task / BLOCKS, feature = task % BLOCKS * 128 + lane() * 4;
+    if (feature >= Spec::FEATURES) continue;
+    Totals all{-INF};
+    float mixed[4] = {};
+    for (i32 at = 0; at < job.pieces; at += AT_ONCE) {
+      Totals totals[AT_ONCE];
+      float4 parts[AT_ONCE];
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        const i32 piece = least(at + i, job.pieces - 1);
+        const float* from = partial(call, 2 * (blockIdx.x + piece * i32(call.lanes)) + (piece == 0), row);
+        totals[i] = *(const Totals*)(from + Spec::FEATURES), parts[i] = *(const float4*)(from + feature);
+      }
+      UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        if (at + i >= job.pieces) break;
+        const float peak = fmaxf(all.peak, totals[i].peak), shift = fmaxf(peak, LOWEST);
+        const float old = quick_exp2((all.peak - shift) * SLOPE), own = quick_exp2((totals[i].peak - shift) * SLOPE);
+        all.peak = peak;
+        UNROLL for (int j = 0; j < Spec::SUMS; j++) all.sums[j] = fmaf(all.sums[j], old, totals[i].sums[j] * own);
+        UNROLL for (int j = 0; j < 4; j++) mixed[j] = fmaf(mixed[j], old, (&parts[i].x)[j] * own);
+      }
+    }
+    Spec::store(call, job, job.first + row, all.peak * Spec::SCALE, all.sums, feature == 0, [&](auto store) {
+      store(feature, mixed[0], mixed[1]), store(feature + 2, mixed[2], mixed[3]);
+    });
+  }
+}

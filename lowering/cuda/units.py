@@ -1,0 +1,151 @@
+"""The part of a `Spec` that says what the units of work are, and which keys each row sees."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import FALSE, ONE, TRUE, Expr, const, depends, find
+from compile_paged.ir.spec import RUN_VALUE, Tiled
+from compile_paged.lowering.cuda.operands import Lines
+from compile_paged.lowering.cuda.printer import Code
+from compile_paged.lowering.cxx.printer import outermost
+
+UNIT = "const Call& call, const Unit& unit"
+_KEY = "i32 key, const Lookups& lookups, bool on"
+
+
+class Units:
+    """Numbers the rows and the batch as schedule.cuh expects them."""
+
+    def __init__(self, step: Tiled, code: Code, keys: list[Expr]) -> None:
+        """`keys` are what is loaded for each key."""
+        self.step, self.code = step, code
+        token = step.runs.token if step.runs else None
+        others = tuple(v for v in step.rows if v is not token)
+        self.rows = (token, *others) if token else others
+        self.group, self.tokens = scalar.count(others), token.extent if token else ONE
+        bounds = step.lo.free | step.hi.free | step.valid.free
+        self.alike = tuple(v for v in step.batch if v not in bounds)
+        self.unlike = tuple(v for v in step.batch if v in bounds)
+        self.by_row = bool(token) or not bounds.isdisjoint(others)
+        self.row_mask = depends(step.live, self.rows)
+        ignored = itertools.takewhile(
+            lambda v: v.extent.op == "const" and v not in bounds | step.live.free, others[::-1]
+        )
+        self.stride = max(math.prod(v.extent.attr for v in ignored), 1)
+        self._surely_live = self._for_all_rows(step.live)
+        self._lookups = outermost([self._surely_live, *keys], self._is_lookup)
+
+    def _for_all_rows(self, c: Expr) -> Expr:
+        """A condition on the key alone that implies `c`."""
+        if c.op in ("and", "or"):
+            return scalar.rebuild(c, list(map(self._for_all_rows, c.args)))
+        return FALSE if depends(c, self.rows) else c
+
+    def _is_lookup(self, e: Expr) -> bool:
+        """An integer that is read by the key or its page, which is safe for any key in range."""
+        if (
+            e.op != "load"
+            or not e.is_int
+            or not e.free <= {self.step.key, RUN_VALUE, *self.step.batch}
+        ):
+            return False
+        key = self.step.key
+        (*terms,) = algebra.strides(algebra.partition(e.args[1], [key])[0])
+        is_direct = all(t is key or (t.op == "div" and t.args[0] is key) for t in terms)
+        return bool(terms) and is_direct and not find("index", e)
+
+    def bind(self, row: str | None = None, key: str | None = None, lookups: bool = False) -> None:
+        self.code.unflatten((*self.unlike, *self.alike), "unit.batch")
+        if self.step.runs:
+            self.code.bind(RUN_VALUE, "unit.request")
+        if row:
+            self.code.unflatten(self.rows, row)
+        if key:
+            self.code.unflatten([self.step.key], key)
+        if lookups:
+            self.code.receive("lookups", self._lookups)
+
+    def key_lines(self) -> Lines:
+        parameters = "const Lookups& lookups, bool on, bool checks"
+        return Lines(parameters, "checks", lambda found: self.bind(key="line", lookups=found))
+
+    def declare(self) -> None:
+        """What operands need, ahead of the `Spec`."""
+        self.code.record("Lookups", self._lookups)
+
+    def split(self, *roots: Expr, inner: tuple[Expr, ...]) -> tuple[list[Expr], list[Expr], bool]:
+        """What is loaded for a key alone, what a row fixes, and whether any other load is left.
+
+        Both lists are free of `inner`.
+        """
+        key = self.step.key
+
+        def is_noted(e: Expr) -> bool:
+            is_loaded = any(key in load.free for load in find("load", e))
+            return is_loaded and not depends(e, (*inner, *self.rows))
+
+        parts = outermost(roots, lambda e: is_noted(e) or not depends(e, (*inner, key)))
+        left = outermost(roots, lambda e: e in parts or e.op in ("load", "index"))
+        of_row = [e for e in parts if key not in e.free and e.op != "const"]
+        return [e for e in parts if key in e.free], of_row, any(e not in parts for e in left)
+
+    def define_records(self, noted: list[Expr], of_row: list[Expr]) -> None:
+        """A `Note` is made once for each key, by the loading warps, and a `Row` once for a job."""
+        code = self.code
+        code.constants("static constexpr", NOTED=bool(noted))
+        code.record("Row", of_row, "i32 lo, hi;")
+        with code.function(f"Row row({UNIT}, i32 row, bool on)"):
+            code.line("const Range r = range(call, unit, row, on);")
+            code.guard = code.let("bool", "r.valid & r.lo < r.hi")
+            self.bind("row")
+            code.give(["r.lo", f"{code.guard} ? r.hi : 0", *of_row])
+        code.record("Note", noted)
+        with code.function(f"Note note({UNIT}, {_KEY})", "on"):
+            self.bind(key="key", lookups=True)
+            code.give([f"on ? {code.value(e)} : {code.kind(e)}()" for e in noted])
+        with code.function(f"void warm_note({UNIT}, {_KEY})", "on", "false"):
+            self.bind(key="key", lookups=True)
+            for e in outermost(noted, lambda e: e.op == "load" and self.step.key in e.free):
+                at = f"{code.value(e.args[0])} + {e.dtype.itemsize} * i64({code.value(e.args[1])})"
+                code.line(f"if (on) prefetch<1>((const char*){at});")
+
+    def define(self) -> None:
+        code, step = self.code, self.step
+        code.constants(
+            "static constexpr",
+            PACKED=bool(step.runs),
+            BY_ROW=self.by_row,
+            STEP=self.stride,
+            GAPS=depends(step.lo, self.rows) and depends(step.hi, self.rows),
+            MASKED=step.live is not TRUE,
+            ROW_MASK=self.row_mask,
+        )
+        for name, count in (("group", self.group), ("tokens", self.tokens)):
+            with code.function(f"i32 {name}(const Call& call)"):
+                code.line(f"return {code.value(count)};")
+        with code.function("i64 request(const Call& call, i32 token)", checks="false"):
+            if step.runs:
+                code.bind(step.runs.token, "token")
+            code.line(f"return {code.value(step.runs.value if step.runs else const(0))};")
+        with code.function(f"Range range({UNIT}, i32 row, bool on)", "on"):
+            self.bind("row")
+            code.narrow(step.valid)
+            if step.runs:
+                code.value(step.runs.value)  # for its faults
+            code.give([code.guard, *(f"i32({code.value(e)})" for e in (step.lo, step.hi))])
+        with code.function(f"Lookups look_up({UNIT}, i32 key, bool on)", "on"):
+            self.bind(key="key")
+            code.give(self._lookups)
+        with code.function(f"bool surely_live({UNIT}, {_KEY}, bool checks)", "on", "checks"):
+            self.bind(key="key", lookups=True)
+            code.narrow(self._surely_live)
+            code.line(f"return {code.guard};")
+        with code.function(f"bool sees({UNIT}, i32 row, {_KEY})"):
+            code.line("const Range r = range(call, unit, row, on);")
+            code.guard = code.let("bool", "r.valid & r.lo <= key & key < r.hi")
+            self.bind("row", "key", lookups=True)
+            code.narrow(step.live)
+            code.line(f"return {code.guard};")
