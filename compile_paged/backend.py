@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import aliasing, compiler, fallible, lowering
+from compile_paged import compiler, lowering
 from compile_paged.compiler import Compilation
+from compile_paged.lowering import fallible
 from compile_paged.options import Options, parse
+from compile_paged.passes import aliasing
 from compile_paged.passes.decline import Decline
 from compile_paged.report import notices
 from compile_paged.report.records import NotFusedError

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import aliasing, lowering, subclasses
+from compile_paged import lowering
 from compile_paged.options import Options
-from compile_paged.passes import flex, nodes, pipeline, trace
+from compile_paged.passes import aliasing, flex, nodes, pipeline, subclasses, trace
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.pipeline import Refusal

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from compile_paged import backend, compiler, isolation
+from compile_paged import backend, compiler
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
-from compile_paged.report import breaks
+from compile_paged.report import breaks, isolation
 from compile_paged.report.records import Report
 from compile_paged.torch_compat import uncompiled
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from compile_paged import lowering, torch_compat
-from compile_paged.fallible import Fallible
 from compile_paged.ir import codec, scalar
 from compile_paged.ir.spec import Array, Program, Step
+from compile_paged.lowering.fallible import Fallible
 
 Ints = tuple[int, ...]
 Layout = tuple[Ints, Ints, torch.dtype]

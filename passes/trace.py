@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -150,3 +152,22 @@ def module(gm: GraphModule, traced: GraphModule, graph: Graph, salt: str) -> Gra
     # AOTAutograd's cache key misses the values of constants.
     result.paged_key = hashlib.sha256(f"{salt}{gm.code}".encode()).hexdigest()  # type: ignore[assignment]
     return result
+
+
+@contextlib.contextmanager
+def modes(needs_grad: bool) -> Iterator[None]:
+    """A retraced graph holds its casts already, and has one grad mode throughout."""
+    with torch.set_grad_enabled(needs_grad), torch_compat.disable_autocast():
+        yield
+
+
+def without_autocast(run: Callable[..., Any], needs_grad: bool = False) -> Callable[..., Any]:
+    if not torch_compat.is_any_autocast_enabled() and torch.is_grad_enabled() == needs_grad:
+        return run
+
+    @functools.wraps(run, updated=())
+    def call(*args: Any) -> Any:
+        with modes(needs_grad):
+            return run(*args)
+
+    return call

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Interpreter, Node
 
-from compile_paged import inductor, ops
+from compile_paged import ops
 from compile_paged.compiler import Compilation
-from compile_paged.passes import memory, nodes
+from compile_paged.passes import memory, nodes, trace
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Result
 from compile_paged.report.flow import Sweep
@@ -61,7 +61,7 @@ def runner(done: Compilation) -> Callable[..., Any]:
         _Original(done, record).run(*shadows)
         return result
 
-    return inductor.without_autocast(run, done.needs_grad)
+    return trace.without_autocast(run, done.needs_grad)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

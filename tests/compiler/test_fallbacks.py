@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch._inductor import lowering as inductor_lowering
 
-from compile_paged import inductor, lowering, ops
+from compile_paged import lowering, ops
+from compile_paged.handover import inductor
 
 HUGE = "g++ " + "-Dflag " * 20_000 + "\nld: error: cannot find -lgomp\n" + "source\n" * 20_000
 

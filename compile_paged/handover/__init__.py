@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import aliasing, fallible, inductor
+from compile_paged.handover import inductor
 from compile_paged.hpu import backend as gaudi
+from compile_paged.lowering import fallible
 from compile_paged.options import Options
+from compile_paged.passes import aliasing, trace
 from compile_paged.torch_compat import RestartAnalysis
 
 Runner = Callable[..., Any]
@@ -59,7 +61,7 @@ def runner(
     op_by_op = graph.forward
     if rewritten:
         op_by_op = _counting(written, op_by_op)
-        op_by_op = inductor.without_autocast(op_by_op, rewritten.meta["needs_grad"])
+        op_by_op = trace.without_autocast(op_by_op, rewritten.meta["needs_grad"])
     if guard.traced.absolute:  # AOTAutograd builds these in, but its cache key misses them
         graph.paged_placement = repr(guard.traced)  # type: ignore[assignment]
     try:

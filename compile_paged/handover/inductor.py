@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
-from compile_paged import corrections, ops
+from compile_paged import ops
+from compile_paged.handover import corrections
+from compile_paged.passes import trace
 from compile_paged.torch_compat import (
     FallbackKernel,
     OpOverload,
     V,
     compile_fx,
-    disable_autocast,
     fallback_handler,
     inductor_config,
-    is_any_autocast_enabled,
     register_lowering,
     tree_leaves,
 )
@@ -53,25 +51,6 @@ def _store(targets: list[Any], *args: Any) -> Any:
     return _call(ops.STORE, targets, *args)
 
 
-@contextlib.contextmanager
-def _modes(needs_grad: bool) -> Iterator[None]:
-    with torch.set_grad_enabled(needs_grad), disable_autocast():
-        yield
-
-
-def without_autocast(run: Runner, needs_grad: bool = False) -> Runner:
-    """A retraced graph holds its casts already, and has one grad mode throughout."""
-    if not is_any_autocast_enabled() and torch.is_grad_enabled() == needs_grad:
-        return run
-
-    @functools.wraps(run, updated=())
-    def call(*args: Any) -> Any:
-        with _modes(needs_grad):
-            return run(*args)
-
-    return call
-
-
 def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
     hook = "post_grad_custom_post_pass"
     given = patches.get(hook, getattr(inductor_config, hook))
@@ -82,6 +61,6 @@ def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, 
 
 def compile_rewritten(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
     # Reordering would move a read below a write, and pay for it with a copy of the cache.
-    with _modes(gm.meta["needs_grad"]):
+    with trace.modes(gm.meta["needs_grad"]):
         compiled = compile_original(gm, inputs, patches | {"reorder_for_locality": False})
-    return without_autocast(compiled, gm.meta["needs_grad"])
+    return trace.without_autocast(compiled, gm.meta["needs_grad"])
