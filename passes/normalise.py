@@ -140,9 +140,11 @@ def _softmax_by_parts(node: Node) -> None:
     """
     source: Any = node.args[0]
     whole = node
-    while nodes.name(source) == "_to_copy":
+    while nodes.name(source) == "_to_copy" and nodes.value(source).dtype == torch.float32:
         source = source.args[0]
     while len(whole.users) == 1 and nodes.name(next(iter(whole.users))) in ("_to_copy", "clone"):
+        if nodes.value(whole).dtype != nodes.value(node).dtype:  # one conversion is made again
+            break
         whole = next(iter(whole.users))
     example = nodes.value(whole)
     if nodes.name(source) != "cat" or nodes.value(node).dtype == torch.float64:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar, statically_known_true
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
@@ -45,6 +45,7 @@ class Sizes:
         self._known: dict[sympy.Expr, Expr] = {}
         self._shapes: dict[Node, tuple[Expr, ...]] = {}
         self._pinned: dict[sympy.Expr, int | None] = {}
+        self._layouts: set[sympy.Symbol] = set()  # those in a shape, a stride or an offset
         for node in graph.nodes:
             self._note(node)
             self._pin(nodes.value(node))
@@ -79,6 +80,8 @@ class Sizes:
 
     def _note(self, node: Node) -> None:
         example = nodes.value(node)
+        if nodes.is_tensor(node) and example.layout == torch.strided:
+            self._layouts.update(free_symbols(example))
         if isinstance(example, SYMBOLIC):
             self._env, expr = example.node.shape_env, example.node.expr
             if expr.is_Symbol:
@@ -140,11 +143,7 @@ class Sizes:
                 return const(int(self.fixed[x]))
             if x in self._equal:
                 return self._convert(self._equal[x])
-            span = self._env.var_to_range[x]
-            ends = [
-                int(v) if isinstance(v, sympy.Integer) else None for v in (span.lower, span.upper)
-            ]
-            return size(x, *(None if v is None or abs(v) > 2**62 else v for v in ends))
+            return size(x, *self._range(x))
         args = [self._convert(a) for a in x.args]
         if kind in _OPERATIONS:
             return _OPERATIONS[kind](*args)
@@ -155,6 +154,16 @@ class Sizes:
         if any(self.hint(s) is None for s in x.free_symbols):
             raise Decline(f"the size {x} is not a polynomial")
         return const(int(self.number(x)))
+
+    def _range(self, symbol: sympy.Symbol) -> tuple[int | None, int | None]:
+        """An argument that sizes no tensor may be any int64, such as the largest for "no limit"."""
+        span, widest = self._env.var_to_range[symbol], torch.iinfo(torch.int64)
+        unknown = (None, None) if symbol in self._layouts else (widest.min, widest.max)
+        least, most = (
+            int(end) if isinstance(end, sympy.Integer) and abs(end) <= 2**62 else default
+            for end, default in zip((span.lower, span.upper), unknown, strict=True)
+        )
+        return least, most
 
     def number(self, x: sympy.Expr) -> Any:
         """The traced value of a scalar such as a scale, which a guard will hold."""

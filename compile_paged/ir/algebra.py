@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, const, make, size
+from compile_paged.ir.operations import Interval, Op
 
 Monomial = tuple[Expr, ...]
 Poly = dict[Monomial, int]
-Interval = tuple[float, float]
+MOST_ELEMENTS = 2**40  # of one tensor, and so the most that an extent or a stride can be
+FAR = 2**58  # beyond any position, and yet several such numbers can be added
 _SMALL = {n: const(n) for n in range(-8, 9)}
 
 
@@ -107,7 +109,8 @@ def _rejoin(poly: Poly) -> Poly:
         joins = [(high, None), *((a, a.args[1]) for _, a in remainders if a.args[0] is high)]
         for upper, base in joins:
             partner = _times(_times(cofactor, terms(d)), terms(upper))
-            if any(partner) and all(poly.get(m) == c for m, c in partner.items() if m):
+            is_there = any(partner) and all(poly.get(m) == c for m, c in partner.items() if m)
+            if is_there and (base is None or _is_small(mul(d, base))):
                 whole = x if base is None else mod(x, mul(d, base))
                 rest_of = _plus(_plus(poly, partner, -1), {monomial: poly[monomial]}, -1)
                 return _rejoin(_plus(rest_of, _times(cofactor, terms(whole))))
@@ -188,61 +191,63 @@ def quotient(e: Expr, d: Expr) -> Expr | None:
 def interval(e: Expr) -> Interval:
     """The least and the greatest value of an integer or boolean expression; may be infinite."""
     if "interval" not in e.memo:
-        e.memo["interval"] = _interval(e)
+        unknown = (-math.inf, math.inf) if e.dtype == INT else _limits(e.dtype)
+        e.memo["interval"] = _range(e, interval) or unknown
     return e.memo["interval"]  # type: ignore[no-any-return]
 
 
-def _product(a: Interval, b: Interval) -> Interval:
-    corners = [x * y if x and y else 0 for x in a for y in b]
-    return min(corners), max(corners)
+def _range(e: Expr, of: Callable[[Expr], Interval]) -> Interval | None:
+    rule = e.op.definition.range
+    return rule(e.attr, *map(of, e.args)) if rule else None
 
 
-def _interval(e: Expr) -> Interval:
-    low: float
-    high: float
-    if e.op == "const":
-        return e.attr, e.attr
-    if e.op == "size":
-        _, least, most = e.attr
-        return -math.inf if least is None else least, math.inf if most is None else most
-    if e.op in ("var", "index"):
-        return 0, max(interval(e.args[-1])[1] - 1, 0)
-    if e.op in ("sum", "prod"):
-        low = high = 0
-        for m, c in terms(e).items():
-            part: Interval = (c, c)
-            for atom in m:
-                part = _product(part, interval(atom))
-            low, high = low + part[0], high + part[1]
-        return low, high
-    if e.op == "div":
-        (low, high), (least, most) = interval(e.args[0]), interval(e.args[1])
-        ends = [_floor_div(x, d) for x in (low, high) for d in (max(least, 1), most)]
-        return min(ends), max(ends)
-    if e.op == "mod":
-        (low, high), most = interval(e.args[0]), interval(e.args[1])[1] - 1
-        return 0, min(high, most) if low >= 0 else most
-    if e.op in ("min", "max"):
-        (a, b), choose = map(interval, e.args), min if e.op == "min" else max
-        return choose(a[0], b[0]), choose(a[1], b[1])
-    if e.op in ("where", "pick"):
-        arms = [interval(a) for a in e.args[1:]]
-        return min(a[0] for a in arms), max(a[1] for a in arms)
-    if e.op == "reduce":
-        return interval(e.args[1])
-    if e.op == "bitand" and (caps := [interval(a)[1] for a in e.args if interval(a)[0] >= 0]):
-        return 0, min(caps)
-    if e.dtype == BOOL or (e.op == "cast" and e.args[0].dtype == BOOL):
-        return 0, 1
-    if e.dtype == INT:
-        return -math.inf, math.inf
-    return torch.iinfo(e.dtype).min, torch.iinfo(e.dtype).max
+def _limits(dtype: torch.dtype) -> Interval:
+    return (0, 1) if dtype == BOOL else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
-def _floor_div(x: float, d: float) -> float:
-    if math.isinf(x):
-        return x
-    return (0 if x >= 0 else -1) if math.isinf(d) else x // d
+def span(e: Expr) -> Interval:
+    """`interval`, made finite by the width of int64 and by how large a tensor can be."""
+    if "span" not in e.memo:
+        low, high = _range(e, span) or _limits(e.dtype)
+        if _counts_elements(e):
+            low, high = max(low, -MOST_ELEMENTS), min(high, MOST_ELEMENTS)
+        e.memo["span"] = low, high
+    return e.memo["span"]  # type: ignore[no-any-return]
+
+
+def _counts_elements(e: Expr) -> bool:
+    """Whether it is an extent, a position, or a position times extents."""
+    if e.op == Op.PROD:
+        return sum(not a.static for a in e.args) < 2 and all(map(_counts_elements, e.args))
+    return e.op in (Op.VAR, Op.INDEX) or (e.op == Op.SIZE and e.attr[2] is None)
+
+
+def magnitude(e: Expr) -> float:
+    """A bound on the absolute value of `e`, and of the sum of any of its terms."""
+    if e.op != Op.SUM:
+        return max(map(abs, span(e)))
+    parts = (abs(c) * magnitude(x) for x, c in zip(e.args, e.attr[0], strict=True))
+    return sum(parts, abs(e.attr[1]))  # type: ignore[no-any-return]
+
+
+def fits(e: Expr, dtype: torch.dtype) -> bool:
+    """True only if `dtype` is proved to hold every value of `e`."""
+    (low, high), (least, most) = span(e), _limits(dtype)
+    return least <= low and high <= most
+
+
+def far_terms(e: Expr) -> Poly:
+    """The terms that may be larger than any position."""
+    return {m: c for m, c in terms(e).items() if m and magnitude(from_terms({m: c})) > FAR}
+
+
+def saturates(e: Expr) -> bool:
+    """Whether the sign of `e` can be computed in int64, if need be with its far terms clamped."""
+    far = far_terms(e)
+    if not far:
+        return magnitude(e) <= 2**62
+    is_plain = all(len(m) == 1 and abs(c) <= 2**16 for m, c in far.items())
+    return is_plain and magnitude(from_terms(_plus(terms(e), far, -1))) < FAR // 2
 
 
 def _limit(e: Expr, upper: bool) -> Expr | None:
@@ -356,12 +361,17 @@ def _carry(q: Expr, r: Expr, d: Expr) -> tuple[Expr, Expr]:
     return (add(q, steps), sub(r, mul(d, steps))) if steps else (q, r)
 
 
+def _is_small(divisor: Expr) -> bool:
+    """Whether a product of two divisors is safe from overflow."""
+    return magnitude(divisor) <= FAR
+
+
 def _divide(e: Expr, d: Expr) -> tuple[Expr, Expr]:
     if d is ONE:
         return e, ZERO
     if d is ZERO:  # an axis of no elements: nothing is ever evaluated here
         return ZERO, ZERO
-    if not d.static:
+    if not d.static or (d.op == "const" and d.attr > FAR and not within(e, d)):
         return make("div", INT, (e, d)), make("mod", INT, (e, d))
     q, r = split(e, d)
     if within(r, d):
@@ -376,7 +386,10 @@ def _divide(e: Expr, d: Expr) -> tuple[Expr, Expr]:
     if r.op == "mod" and (outer := quotient(r.args[1], d)):
         high, low = divide(r.args[0], d)
         return add(q, mod(high, outer)), low
-    high = div(r.args[0], mul(r.args[1], d)) if r.op == "div" else make("div", INT, (r, d))
+    if r.op == "div" and _is_small(both := mul(r.args[1], d)):
+        high = div(r.args[0], both)
+    else:
+        high = make("div", INT, (r, d))
     return from_terms(_plus(terms(q), terms(high))), make("mod", INT, (r, d))
 
 

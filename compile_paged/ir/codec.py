@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compile_paged.ir import spec
-from compile_paged.ir.expr import Expr, make, walk
+from compile_paged.ir.expr import Axis, Expr, make, walk
 
 
 def encode(program: spec.Program) -> str:
@@ -26,7 +26,9 @@ def encode(program: spec.Program) -> str:
             return {type(x).__name__: {k: plain(v) for k, v in vars(x).items()}}
         return x
 
-    nodes = [[e.op, plain(e.dtype), [numbers[a] for a in e.args], plain(e.attr)] for e in numbers]
+    nodes = [
+        [e.op, plain(e.dtype), [numbers[a] for a in e.args], plain(e.attr), e.role] for e in numbers
+    ]
     return json.dumps([nodes, plain(program)], separators=(",", ":"))
 
 
@@ -44,6 +46,6 @@ def decode(text: str) -> spec.Program:
             return nodes[body] if tag == "e" else getattr(torch, body)
         return getattr(spec, tag)(**{k: typed(v) for k, v in body.items()})
 
-    for op, dtype, args, attr in rows:
-        nodes.append(make(op, typed(dtype), tuple(nodes[i] for i in args), typed(attr)))
+    for op, dtype, args, attr, role in rows:
+        nodes.append(make(op, typed(dtype), tuple(nodes[i] for i in args), typed(attr), Axis(role)))
     return typed(program)  # type: ignore[no-any-return]

@@ -1,70 +1,58 @@
 """Interned scalar expressions: equal expressions are one object.
 
-Values are computed in one of three types: int64, float32 or bool. `Expr.dtype` is the narrowest
-type known to hold a value exactly, so widening needs no node and `cast` always rounds or wraps.
-Evaluation is strict: both arms of a `where` may be evaluated, and both are safe to evaluate.
-
-| op | args | attr | meaning |
-|---|---|---|---|
-| const | | value | |
-| size | | (name, least, most) | an integer argument of the call; in a spec, `name` is its slot |
-| var | extent | name | an index in [0, extent) |
-| slot | | name | a value that the kernel supplies, such as a dot product |
-| buffer | | name | a tensor argument; in a spec, `name` is its slot |
-| load | buffer, offset | | `offset` counts elements of the load's dtype from the data pointer |
-| pick | member, *options | | `options[member]`; options are all buffers or all static integers |
-| index | value, size | wraps | `value` (plus `size` if negative and `wraps`), checked for range |
-| sum | *terms | (coefficients, constant) | integer polynomial |
-| prod | *factors | | integer product |
-| div, mod | value, divisor | | rounded towards minus infinity; the divisor is positive |
-| bitand, bitor, bitxor, shl, shr | a, b | | integer |
-| add, mul, truediv, pow | a, b | | float |
-| min, max | a, b | | integer or float; NaN wins |
-| neg, abs, exp, exp2, log, log2, tanh, sqrt, floor, ceil, round, trunc | a | | float |
-| lt, le, ge, eq, ne | a, b | | both integer or both float |
-| and, or | *conditions | | |
-| not | a | | |
-| where | condition, a, b | | |
-| cast | a | | convert as `Tensor.to` does |
-| bitcast | a | source dtype | reinterpret the bits, at equal width |
-| reduce | var, body | "max" or "min" | over a non-empty `var`; NaN wins |
+`operations` defines what they can hold. `Expr.dtype` is the narrowest type known to hold a value
+exactly, so widening needs no node and `cast` always rounds or wraps.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 import weakref
 import zlib
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
 from typing import Any
 
+import numpy as np
 import torch
+
+from compile_paged.ir.operations import Op, check
 
 INT, FLOAT, BOOL = torch.int64, torch.float32, torch.bool
 
 _table: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _lock = threading.Lock()
 _serial = itertools.count()
-_DYNAMIC = {"var", "slot", "load", "pick", "index", "reduce", "closed"}
+
+
+class Axis(StrEnum):
+    """A variable's role. The value is the letter that such variables are named with."""
+
+    BATCH = "b"
+    ROW = "r"
+    COLUMN = "c"
+    KEY = "n"
+    RANK = "j"  # a place in a top-k
+    OTHER = "i"
 
 
 class Expr:
     """Build these with the constructors in `algebra` and `scalar`, which simplify."""
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "memo", "op", "order", "static")
-    op: str
+    op: Op
     dtype: torch.dtype
     args: tuple[Expr, ...]
     attr: Any
+    role: Axis  # of a var
     free: frozenset[Expr]  # the vars and slots that the value depends on
     static: bool  # known from constants and sizes alone
     order: tuple[int, int]  # sorts operands alike in every layer and every process
     memo: dict[str, Any]
 
     def __repr__(self) -> str:
-        from compile_paged.ir.formula import formula
-
         return formula(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Expr:
@@ -79,20 +67,34 @@ class Expr:
         return not self.dtype.is_floating_point and self.dtype != BOOL
 
     @property
+    def sort(self) -> str:
+        """What it is to an operation's signature."""
+        if self.op == Op.BUFFER or (self.op == Op.PICK and self.args[1].op == Op.BUFFER):
+            return "buffer"
+        return "float" if self.is_float else "int" if self.is_int else "bool"
+
+    @property
     def extent(self) -> Expr:
         assert self.op == "var"
         return self.args[0]
 
 
-def make(op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), attr: Any = None) -> Expr:
-    """The node as given, with no simplification."""
-    key = (op, dtype, args, repr(attr) if op == "const" else attr)
+def make(
+    op: str,
+    dtype: torch.dtype,
+    args: tuple[Expr, ...] = (),
+    attr: Any = None,
+    role: Axis = Axis.OTHER,
+) -> Expr:
+    """The node as given, checked against its operation's signature, with no simplification."""
+    key = (op, dtype, args, repr(attr) if op == "const" else attr, role)
     with _lock:
         if (known := _table.get(key)) is not None:
             return known
-        e = _table[key] = Expr()
-        e.op, e.dtype, e.args, e.attr, e.memo = op, dtype, args, attr, {}
-        e.static = op not in _DYNAMIC and all(a.static for a in args)
+        e = Expr()
+        e.op, e.dtype, e.args, e.attr, e.role, e.memo = Op(op), dtype, args, attr, role, {}
+        check(e.op, tuple(a.sort for a in args), e.sort)
+        e.static = e.op.definition.static and all(a.static for a in args)
         if op in ("var", "slot"):
             e.free = frozenset((e,))
         else:
@@ -100,6 +102,7 @@ def make(op: str, dtype: torch.dtype, args: tuple[Expr, ...] = (), attr: Any = N
             if op == "reduce":
                 e.free -= {args[0]}
         e.order = (_outline(e), next(_serial))
+        _table[key] = e
         return e
 
 
@@ -127,18 +130,25 @@ def const(value: bool | int | float, dtype: torch.dtype | None = None) -> Expr:
 
 
 def rounded(value: float, dtype: torch.dtype) -> float:
-    key = (repr(value), dtype)
-    if key not in _roundings:
-        with (
-            torch._subclasses.fake_tensor.unset_fake_temporarily(),
-            torch.utils._python_dispatch._disable_current_modes(),
-        ):
-            exact = torch.tensor(value, dtype=torch.float64, device="cpu")
-            _roundings[key] = exact.float().to(dtype).float().item()
-    return _roundings[key]
+    if dtype == FLOAT:
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    return computed(torch.clone, (repr(value),), dtype)
 
 
-_roundings: dict[tuple[str, torch.dtype], float] = {}
+@functools.cache
+def computed(
+    function: Callable[..., torch.Tensor], operands: tuple[str, ...], dtype: torch.dtype = FLOAT
+) -> float:
+    """What PyTorch makes of float32 numbers, given as text so that -0.0 and NaN can be keys."""
+
+    def run() -> float:
+        tensors = (torch.tensor(rounded(float(x), FLOAT), dtype=FLOAT) for x in operands)
+        return function(*tensors).to(dtype).float().item()
+
+    with ThreadPoolExecutor(1) as untraced:  # a new thread is outside any trace that is under way
+        return untraced.submit(run).result()
+
 
 ZERO, ONE, TRUE, FALSE = const(0), const(1), const(True), const(False)
 
@@ -147,8 +157,9 @@ def size(name: Hashable, least: int | None = 0, most: int | None = None) -> Expr
     return make("size", INT, (), (name, least, most))
 
 
-def var(name: str, extent: Expr) -> Expr:
-    return make("var", INT, (extent,), name)
+def var(name: str | Axis, extent: Expr, role: Axis = Axis.OTHER) -> Expr:
+    """The only variable of a role may be given that role in place of a name."""
+    return make("var", INT, (extent,), str(name), name if isinstance(name, Axis) else role)
 
 
 def slot(name: str, dtype: torch.dtype = FLOAT) -> Expr:
@@ -193,7 +204,8 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
         return False
     if wide.is_floating_point:
         if narrow.is_floating_point:
-            return wide.itemsize > narrow.itemsize
+            in_range = torch.finfo(narrow).max <= torch.finfo(wide).max
+            return wide.itemsize > narrow.itemsize and in_range
         return wide.itemsize > narrow.itemsize and narrow.itemsize <= 2
     if narrow.is_floating_point:
         return False
@@ -210,3 +222,48 @@ def exact_in(e: Expr, dtype: torch.dtype) -> bool:
     if e.op == "where":
         return exact_in(e.args[1], dtype) and exact_in(e.args[2], dtype)
     return holds(dtype, e.dtype)
+
+
+def formula(e: Expr, name: Callable[[Expr], str | None] = lambda e: None) -> str:
+    """`e` as text for people. `name` may give any part a text of its own."""
+
+    def operand(e: Expr) -> str:
+        return f"({show(e)})" if e.op.definition.symbol or e.op == "sum" else show(e)
+
+    def side(e: Expr, sign: int) -> list[str]:
+        pairs = zip(e.args, e.attr[0], strict=True)
+        parts = [(show(t) if t.op == "prod" else operand(t), c * sign) for t, c in pairs]
+        text = [t if c == 1 else f"{c}*{t}" for t, c in parts if c > 0]
+        return [*text, str(e.attr[1] * sign)] if e.attr[1] * sign > 0 else text
+
+    def show(e: Expr) -> str:
+        if given := name(e):
+            return given
+        dtype = str(e.dtype).removeprefix("torch.")
+        if e.op == "const":
+            return f"{e.attr:g}" if e.is_float else str(e.attr)
+        if e.op in ("var", "slot"):
+            return str(e.attr)
+        if e.op in ("size", "buffer"):
+            own = e.attr[0] if e.op == "size" else e.attr
+            return f"{e.op}{own}" if isinstance(own, int) else str(own)
+        if e.op == "load":
+            view = "" if e.dtype == e.args[0].dtype else f".{dtype}"
+            return f"{show(e.args[0])}{view}[{show(e.args[1])}]"
+        if e.op == "sum":
+            return " - ".join([" + ".join(side(e, 1)) or "0", *side(e, -1)])
+        if e.op in ("ge", "eq", "ne") and e.args[0].op == "sum" and e.args[1].attr == 0:
+            left, right = (" + ".join(side(e.args[0], sign)) or "0" for sign in (1, -1))
+            return f"{left} {e.op.definition.symbol} {right}"
+        if e.op == "add" and e.args[1].op == "neg":
+            return f"{operand(e.args[0])} - {operand(e.args[1].args[0])}"
+        if e.op.definition.symbol:
+            return f" {e.op.definition.symbol} ".join(map(operand, e.args))
+        if e.op == "index":
+            return f"{'wrap' if e.attr else 'check'}({show(e.args[0])}, {show(e.args[1])})"
+        if e.op == "reduce":
+            return f"{e.attr}({show(e.args[1])} for {show(e.args[0])} < {show(e.args[0].extent)})"
+        call = {"cast": dtype, "bitcast": f"as_{dtype}", "closed": str(e.attr)}.get(e.op, e.op)
+        return f"{call}({', '.join(map(show, e.args))})"
+
+    return show(e)

@@ -1,11 +1,11 @@
-"""Expressions and specs as text for people."""
+"""Specs as text for people."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from compile_paged.ir.expr import TRUE, Expr, walk
+from compile_paged.ir.expr import TRUE, Expr, formula, walk
 from compile_paged.ir.spec import (
     Attention,
     Expand,
@@ -17,58 +17,8 @@ from compile_paged.ir.spec import (
     expressions,
 )
 
-_INFIX = {
-    **{"add": "+", "mul": "*", "truediv": "/", "pow": "**", "div": "//", "mod": "%", "prod": "*"},
-    **{"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!=", "and": "and", "or": "or"},
-    **{"bitand": "&", "bitor": "|", "bitxor": "^", "shl": "<<", "shr": ">>"},
-}
 _LONG = 48  # characters, beyond which a part that is used twice gets a name
 Namer = Callable[[Expr], str | None]
-
-
-def formula(e: Expr, name: Namer = lambda e: None) -> str:
-    """`name` may give any part a text of its own."""
-
-    def operand(e: Expr) -> str:
-        return f"({show(e)})" if e.op in _INFIX or e.op == "sum" else show(e)
-
-    def side(e: Expr, sign: int) -> list[str]:
-        pairs = zip(e.args, e.attr[0], strict=True)
-        parts = [(show(t) if t.op == "prod" else operand(t), c * sign) for t, c in pairs]
-        text = [t if c == 1 else f"{c}*{t}" for t, c in parts if c > 0]
-        return [*text, str(e.attr[1] * sign)] if e.attr[1] * sign > 0 else text
-
-    def show(e: Expr) -> str:
-        if given := name(e):
-            return given
-        dtype = str(e.dtype).removeprefix("torch.")
-        if e.op == "const":
-            return f"{e.attr:g}" if e.is_float else str(e.attr)
-        if e.op in ("var", "slot"):
-            return str(e.attr)
-        if e.op in ("size", "buffer"):
-            own = e.attr[0] if e.op == "size" else e.attr
-            return f"{e.op}{own}" if isinstance(own, int) else str(own)
-        if e.op == "load":
-            view = "" if e.dtype == e.args[0].dtype else f".{dtype}"
-            return f"{show(e.args[0])}{view}[{show(e.args[1])}]"
-        if e.op == "sum":
-            return " - ".join([" + ".join(side(e, 1)) or "0", *side(e, -1)])
-        if e.op in ("ge", "eq", "ne") and e.args[0].op == "sum" and e.args[1].attr == 0:
-            left, right = (" + ".join(side(e.args[0], sign)) or "0" for sign in (1, -1))
-            return f"{left} {_INFIX[e.op]} {right}"
-        if e.op == "add" and e.args[1].op == "neg":
-            return f"{operand(e.args[0])} - {operand(e.args[1].args[0])}"
-        if e.op in _INFIX:
-            return f" {_INFIX[e.op]} ".join(map(operand, e.args))
-        if e.op == "index":
-            return f"{'wrap' if e.attr else 'check'}({show(e.args[0])}, {show(e.args[1])})"
-        if e.op == "reduce":
-            return f"{e.attr}({show(e.args[1])} for {show(e.args[0])} < {show(e.args[0].extent)})"
-        call = {"cast": dtype, "bitcast": f"as_{dtype}", "closed": str(e.attr)}.get(e.op, e.op)
-        return f"{call}({', '.join(map(show, e.args))})"
-
-    return show(e)
 
 
 def describe(step: Step, buffers: Sequence[str] = ()) -> str:

@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from compile_paged.ir import algebra
@@ -22,38 +21,29 @@ from compile_paged.ir.expr import (
     TRUE,
     ZERO,
     Expr,
+    computed,
     const,
     exact_in,
-    holds,
     make,
 )
+from compile_paged.ir.operations import Op
 
-FLOAT_OPS: dict[str, Callable[..., Any]] = {
-    **{"add": np.add, "mul": np.multiply, "truediv": np.divide, "pow": np.power},
-    **{"min": np.minimum, "max": np.maximum, "neg": np.negative, "abs": np.abs},
-    **{"exp": np.exp, "exp2": np.exp2, "log": np.log, "log2": np.log2, "tanh": np.tanh},
-    **{"sqrt": np.sqrt, "floor": np.floor, "ceil": np.ceil, "round": np.rint, "trunc": np.trunc},
-}
-BIT_OPS: dict[str, Callable[[int, int], int]] = {
-    **{"bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor},
-    **{"shl": operator.lshift, "shr": operator.rshift},
-}
-COMPARISONS = ("lt", "le", "ge", "eq", "ne")
+BIT_OPS = (Op.BITAND, Op.BITOR, Op.BITXOR, Op.SHL, Op.SHR)
+COMPARISONS = (Op.LT, Op.LE, Op.GE, Op.EQ, Op.NE)
 F0, F1, NEG_INF = const(0.0), const(1.0), const(-math.inf)
 
 
 def floating(op: str, *args: Expr) -> Expr:
     """A float32 operation. Only identities that keep every bit are applied."""
     if all(a.op == "const" for a in args):
-        with np.errstate(all="ignore"):
-            return const(float(FLOAT_OPS[op](*(np.float32(a.attr) for a in args))))
+        return const(computed(Op(op).definition.meaning, tuple(repr(a.attr) for a in args)))
     if op in ("add", "mul", "min", "max") and args[0].op == "const":
         args = args[::-1]
     if op in ("mul", "truediv") and args[1] is F1:
         return args[0]
     if op == "neg" and args[0].op == "neg":
         return args[0].args[0]
-    keeps_type = op in ("neg", "abs", "min", "max")
+    keeps_type = op in ("abs", "min", "max") or (op == "neg" and args[0].dtype.is_signed)
     return make(op, _narrowest(args) if keeps_type else FLOAT, args)
 
 
@@ -65,14 +55,23 @@ def _narrowest(values: Sequence[Expr]) -> torch.dtype:
 
 
 def bitwise(op: str, a: Expr, b: Expr) -> Expr:
+    """Masks of low bits and shifts by a constant are arithmetic, which the algebra understands."""
     if a.op == b.op == "const":
-        return const(BIT_OPS[op](a.attr, b.attr))
+        return const(evaluate(make(op, INT, (a, b)), ()))
+    if a.op == "const" and op not in ("shl", "shr"):
+        a, b = b, a
     if b.op == "const" and 0 <= b.attr < 2**62:
         if op == "bitand" and b.attr & (b.attr + 1) == 0:
             return algebra.mod(a, b.attr + 1)
-        if op in ("shl", "shr") and b.attr < 32:
+        if op in ("shl", "shr") and b.attr < 63:
             return (algebra.mul if op == "shl" else algebra.div)(a, 1 << b.attr)
     return make(op, INT, (a, b))
+
+
+def wrapped(value: int, dtype: torch.dtype) -> int:
+    """`value` as an integer type holds it."""
+    least = torch.iinfo(dtype).min
+    return (value - least) % 256**dtype.itemsize + least  # type: ignore[no-any-return]
 
 
 def cast(e: Expr, dtype: torch.dtype) -> Expr:
@@ -80,17 +79,26 @@ def cast(e: Expr, dtype: torch.dtype) -> Expr:
         return e if e.dtype == BOOL else compare("ne", e, F0 if e.is_float else ZERO)
     if e.dtype == BOOL:
         return where(e, const(1, dtype), const(0, dtype))
-    if e.op == "const" and (dtype.is_floating_point or (e.is_float and abs(e.attr) < 128)):
+    if e.op == "const" and dtype.is_floating_point:
         return const(e.attr, dtype)
+    if e.op == "const" and (e.is_int or abs(e.attr) < 128):
+        return const(wrapped(int(e.attr), dtype))
     if e.op == "where" and e.args[1].op == e.args[2].op == "const":
         return where(e.args[0], cast(e.args[1], dtype), cast(e.args[2], dtype))
     if e.is_float and dtype.is_floating_point and exact_in(e, dtype):
         return e
     if e.is_int and not dtype.is_floating_point:
-        (low, high), limits = algebra.interval(e), torch.iinfo(dtype)
-        if holds(dtype, e.dtype) or (limits.min <= low and high <= limits.max):
-            return e
+        return _wrap(e, dtype)
     return make("cast", dtype, (e,))
+
+
+def _wrap(e: Expr, dtype: torch.dtype) -> Expr:
+    """A polynomial goes without its cast only with room to spare, for the algebra to regroup it."""
+    if e.op == "sum":
+        e = algebra.from_terms({m: wrapped(c, INT) for m, c in algebra.terms(e).items()})
+    if algebra.fits(e, dtype) and (e.op != "sum" or algebra.magnitude(e) <= 2**62):
+        return e
+    return cast(e, dtype) if e.op == "const" else make("cast", dtype, (e,))
 
 
 def bitcast(e: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
@@ -104,7 +112,7 @@ def bitcast(e: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
 
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
-    """Integer comparisons come out as `p >= 0`, `p == 0` or `p != 0`."""
+    """Integers are compared by their difference, unless its terms are too large for that."""
     if op == "gt":
         op, a, b = "lt", b, a
     if a.op == b.op == "const":
@@ -116,6 +124,8 @@ def compare(op: str, a: Expr, b: Expr) -> Expr:
     if a.is_float:
         return make(op, BOOL, (a, b))
     gap = algebra.sub(a, b)
+    if b is not ZERO and not algebra.saturates(gap):
+        return compare_as_given(op, a, b)
     if op in ("eq", "ne"):
         below, above = _at_least_zero(algebra.mul(gap, -1)), _at_least_zero(gap)
         if below.op == "const" or above.op == "const":
@@ -125,6 +135,18 @@ def compare(op: str, a: Expr, b: Expr) -> Expr:
     if op == "ge":
         return _at_least_zero(gap)
     return _at_least_zero(algebra.sub(-1 if op == "lt" else 0, gap))
+
+
+def compare_as_given(op: str, a: Expr, b: Expr) -> Expr:
+    """Integers compared with no arithmetic, which is right whatever they hold."""
+    if op in ("eq", "ne"):
+        return (
+            const((a is b) == (op == "eq")) if a.op == b.op == "const" else make(op, BOOL, (a, b))
+        )
+    a, b = (b, a) if op in ("gt", "le") else (a, b)
+    (low, high), (least, most) = algebra.span(a), algebra.span(b)
+    less = TRUE if high < least else FALSE if low >= most else make("lt", BOOL, (a, b))
+    return less if op in ("lt", "gt") else negate(less)
 
 
 def _at_least_zero(p: Expr) -> Expr:
@@ -222,12 +244,13 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return e
     if op == "sum":
         return algebra.add(*map(algebra.mul, args, e.attr[0]), e.attr[1])
-    if op in FLOAT_OPS and e.is_float:
+    if e.is_float and op.definition.meaning and op != "where":
         return floating(op, *args)
     if op in _VARIADIC:
         return _VARIADIC[op](*args)
     if op in COMPARISONS:
-        return compare(op, *args)
+        is_given = args[0].is_int and (op == "lt" or e.args[1] is not ZERO)
+        return (compare_as_given if is_given else compare)(op, *args)
     if op in BIT_OPS:
         return bitwise(op, *args)
     if op == "index":
@@ -240,7 +263,7 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return pick(args[0], args[1:])
     if op == "reduce":
         return reduce(e.attr, *args)
-    return make(op, e.dtype, tuple(args), e.attr)
+    return make(op, e.dtype, tuple(args), e.attr, e.role)
 
 
 _VARIADIC: dict[str, Callable[..., Expr]] = {
@@ -279,16 +302,10 @@ def evaluate(e: Expr, sizes: Sequence[int] | Mapping[Any, int]) -> int:
     args = [evaluate(a, sizes) for a in e.args]
     if e.op == "sum":
         return sum(map(operator.mul, args, e.attr[0]), e.attr[1])  # type: ignore[no-any-return]
-    return _STATIC[e.op](*args)
-
-
-_STATIC: dict[str, Callable[..., int]] = {
-    **{"prod": lambda *xs: math.prod(xs), "div": operator.floordiv, "mod": operator.mod},
-    **{"min": torch.sym_min, "max": torch.sym_max, "where": lambda c, a, b: a if c else b},
-    **{"and": lambda *xs: all(xs), "or": lambda *xs: any(xs), "not": operator.not_},
-    **{op: getattr(operator, op) for op in COMPARISONS},
-    **BIT_OPS,
-}
+    if e.op == "cast":
+        return wrapped(args[0], e.dtype)
+    assert e.op.definition.fold is not None
+    return e.op.definition.fold(*args)  # type: ignore[no-any-return]
 
 
 def count(variables: Sequence[Expr]) -> Expr:

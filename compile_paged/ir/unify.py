@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import INT, ONE, ZERO, Expr, const, make, var
+from compile_paged.ir.expr import INT, ONE, ZERO, Axis, Expr, const, make, var
 
 T = TypeVar("T")
 
 
 def _is_ragged(v: Expr) -> bool:
     """Rows, keys and ranks may differ in number. Heads, features and columns may not."""
-    return bool(v.attr[0] in "rnj")
+    return v.role in (Axis.ROW, Axis.KEY, Axis.RANK)
 
 
 def _linear(e: Expr) -> tuple[dict[tuple[Expr, ...], Expr], Expr]:
@@ -29,13 +29,9 @@ def _linear(e: Expr) -> tuple[dict[tuple[Expr, ...], Expr], Expr]:
     return groups, rest
 
 
-def _is_number(e: Expr) -> bool:
-    return e.is_int and e.op != "buffer" and not (e.op == "pick" and e.args[1].op == "buffer")
-
-
 def _outline(e: Expr) -> Expr:
     if "outline" not in e.memo:
-        if _is_number(e):
+        if e.sort == "int":
             groups = _linear(e)[0]
             atoms = tuple(_atom_outline(a) for term in groups for a in term)
             shape = tuple((len(term), weight is ONE) for term, weight in groups.items())
@@ -96,7 +92,9 @@ def unify(
                 atoms[options] = first if len(set(options)) == 1 else choose(options)
             elif first.op == "var":
                 atoms[options] = (
-                    first if len(set(options)) == 1 else var(first.attr, extent(options))
+                    first
+                    if len(set(options)) == 1
+                    else var(first.attr, extent(options), first.role)
                 )
             else:
                 args = zip(*(x.args for x in options), strict=True)
@@ -105,7 +103,7 @@ def unify(
 
     def join(options: Sequence[Any]) -> Any:
         first = options[0]
-        if isinstance(first, Expr) and _is_number(first):
+        if isinstance(first, Expr) and first.sort == "int":
             groups, rests = zip(*map(_linear, options), strict=True)
             parts = []
             for column in zip(*(g.items() for g in groups), strict=True):

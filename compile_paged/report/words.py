@@ -9,8 +9,7 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, depends, find, slot, walk
-from compile_paged.ir.formula import formula
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, depends, find, formula, slot, walk
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Store, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene, Scratch

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import operator
 from collections.abc import Callable, Sequence
 
@@ -12,23 +11,12 @@ from torch import Tensor
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import BOOL, FLOAT, INT, Expr
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-POINTWISE: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in ("add", "mul", "pow", "neg", "abs", "exp", "exp2", "log")},
-    **{op: getattr(torch, op) for op in ("log2", "tanh", "sqrt", "floor", "ceil", "round")},
-    **{op: getattr(torch, op) for op in ("trunc", "where", *scalar.COMPARISONS)},
-    **{"truediv": torch.div, "min": torch.minimum, "max": torch.maximum, "not": torch.logical_not},
-    **{"bitand": torch.bitwise_and, "bitor": torch.bitwise_or, "bitxor": torch.bitwise_xor},
-    **{"shl": torch.bitwise_left_shift, "shr": torch.bitwise_right_shift},
-    "div": lambda a, b: torch.div(a, b.clamp(min=1), rounding_mode="floor"),
-    "mod": lambda a, b: torch.remainder(a, b.clamp(min=1)),
-    "prod": lambda *xs: functools.reduce(operator.mul, xs),
-    "and": lambda *xs: functools.reduce(operator.and_, xs),
-    "or": lambda *xs: functools.reduce(operator.or_, xs),
-}
+POINTWISE = {op: op.definition.meaning for op in Op if op.definition.meaning}
 
 
 def compute_type(dtype: torch.dtype) -> torch.dtype:

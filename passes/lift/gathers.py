@@ -11,7 +11,7 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, find, make, size, var
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.lift import pieces
+from compile_paged.passes.lift import integers, pieces
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, rule
 from compile_paged.passes.lift.views import replaced
 
@@ -80,7 +80,9 @@ def subscripted(call: Call, index: Index) -> Index:
         if _is_mask(x):
             result.update(enumerate(_true_point(call, x, index[start]), start=axis))
         else:
-            result[axis] = algebra.index(call.read(x, index[start:stop]), shape[axis], wraps=True)
+            result[axis] = integers.subscript(
+                call.read(x, index[start:stop]), shape[axis], wraps=True
+            )
     return tuple(result[d] for d in range(len(shape)))
 
 
@@ -90,7 +92,7 @@ def along(call: Call, index: Index, position: Index, wraps: bool = False) -> Ind
     if not shape:
         raise Decline("a tensor with no axes is indexed")
     entry = call.read(call.args["index"], position)
-    return replaced(index, dim, algebra.index(entry, shape[dim], wraps))
+    return replaced(index, dim, integers.subscript(entry, shape[dim], wraps))
 
 
 @rule("index", "_unsafe_index")
@@ -111,14 +113,14 @@ def _gather(call: Call, index: Index) -> Expr:
 @rule("embedding")
 def _embedding(call: Call, index: Index) -> Expr:
     entry = call.read(call.args["indices"], index[:-1])
-    row = algebra.index(entry, call.shape(call.source)[0], wraps=False)
+    row = integers.subscript(entry, call.shape(call.source)[0], wraps=False)
     return call.read(call.source, (row, index[-1]))
 
 
 @rule("take")
 def _take(call: Call, index: Index) -> Expr:
     shape = call.shape(call.source)
-    flat = algebra.index(call.read(call.args["index"], index), algebra.mul(*shape), wraps=True)
+    flat = integers.subscript(call.read(call.args["index"], index), algebra.mul(*shape), wraps=True)
     return call.read(call.source, algebra.unflatten(flat, shape))
 
 

@@ -56,7 +56,7 @@ def guarded(condition: Expr, e: Expr) -> Expr:
     """`e`, for an arm whose subscripts eager checks only where `condition` holds."""
 
     def rule(x: Expr) -> Expr | None:
-        if x.op != "index" or not x.free:
+        if x.op != "index" or x.args[0].static:
             return None
         if not algebra.at_most(1, x.args[1]):
             raise Decline("the indexed tensor may be empty", advice="give it a fixed size")

@@ -13,29 +13,19 @@ from compile_paged.ir.expr import BOOL, FALSE, FLOAT, INT, TRUE, ZERO, Expr, con
 from compile_paged.ir.scalar import F0, F1, cast, compare, floating, where
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift import integers
 from compile_paged.passes.lift.lifter import RULES, Call, Index, rule
 from compile_paged.torch_compat import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
 INF = const(math.inf)
 
 
-def narrow(e: Expr, dtype: torch.dtype) -> Expr:
-    """The result of an operation, in its dtype.
-
-    Index arithmetic in int32 is taken not to overflow, or no mask could be solved. Arithmetic that
-    looks meant to overflow, with a large factor or a product of loads, wraps as in eager.
-    """
-    if dtype == torch.int32 and e.is_int and e.op != "load":
-        poly = algebra.terms(e)
-        modest = all(abs(c) <= (2**16 if m else 2**30) for m, c in poly.items())
-        if modest and all(sum(not a.static for a in m) < 2 for m in poly):
-            return e
-    return cast(e, dtype)
-
-
 def _operand(call: Call, x: Any, index: Index, dtype: torch.dtype, wide: bool = False) -> Expr:
     """`x` promoted to `dtype`. With `wide`, a float operand is kept in float32."""
-    return narrow(call.read(x, index), FLOAT if wide and dtype.is_floating_point else dtype)
+    value = call.read(x, index)
+    if value.is_int and dtype.is_floating_point:
+        value = integers.distance(value)
+    return cast(value, FLOAT if wide and dtype.is_floating_point else dtype)
 
 
 def _on_cpu(call: Call) -> bool:
@@ -59,11 +49,7 @@ def _pair(call: Call, index: Index) -> tuple[Expr, Expr]:
 
 def _working_type(call: Call) -> torch.dtype:
     """The result's dtype, or for an in-place operation the promoted one that is rounded to it."""
-    return (
-        _common_type(call)
-        if nodes.written(call.node) and call.dtype.is_floating_point
-        else call.dtype
-    )
+    return _common_type(call) if nodes.written(call.node) else call.dtype
 
 
 def _common_type(call: Call) -> torch.dtype:
@@ -104,12 +90,12 @@ def _add(call: Call, index: Index) -> Expr:
         a, b = b, a
     if call.args["alpha"] != 1:
         b = times(b, cast(call.read(call.args["alpha"]), FLOAT if b.is_float else INT))
-    return narrow(plus(a, b if call.name == "add" else negative(b)), call.dtype)
+    return cast(plus(a, b if call.name == "add" else negative(b)), call.dtype)
 
 
 @rule("mul")
 def _mul(call: Call, index: Index) -> Expr:
-    return narrow(times(*_pair(call, index)), call.dtype)
+    return cast(times(*_pair(call, index)), call.dtype)
 
 
 @rule("div", "floor_divide", "remainder", "fmod")
@@ -124,10 +110,12 @@ def _div(call: Call, index: Index) -> Expr:
     if a.is_float or not algebra.at_most(1, b):
         raise Decline(f"`{call.name}` is fused only for integers and a positive divisor")
     part = call.name in ("remainder", "fmod")
-    floored = algebra.divide(a, b)[part]
-    if mode != "trunc" and call.name != "fmod":
-        return floored
-    return where(compare("ge", a, ZERO), floored, negative(algebra.divide(negative(a), b)[part]))
+    quotient, remainder = algebra.divide(a, b)
+    if mode == "trunc" or call.name == "fmod":
+        is_below = scalar.all_of(compare("lt", a, ZERO), compare("ne", remainder, ZERO))
+        quotient = algebra.add(quotient, cast(is_below, INT))
+        remainder = algebra.sub(remainder, where(is_below, b, ZERO))
+    return cast(remainder if part else quotient, call.dtype)
 
 
 @rule("maximum", "minimum")
@@ -153,7 +141,7 @@ def _compare(call: Call, index: Index) -> Expr:
         raise Decline("a comparison in float64")
     dtype = INT if dtype == BOOL else dtype
     a, b = (_operand(call, x, index, dtype) for x in (call.source, call.args["other"]))
-    return cast(compare(call.name, a, b), call.dtype)
+    return cast((compare if a.is_float else integers.compare)(call.name, a, b), call.dtype)
 
 
 _LOGIC: dict[str, Callable[[Expr, Expr], Expr]] = {
@@ -168,25 +156,27 @@ def _logic(call: Call, index: Index) -> Expr:
     op = call.name.rpartition("_")[2]
     dtype = BOOL if call.name.startswith("logical") else call.dtype
     a, b = (_operand(call, x, index, dtype) for x in (call.source, call.args["other"]))
-    return narrow(
-        _LOGIC[op](a, b) if dtype == BOOL else scalar.bitwise(f"bit{op}", a, b), call.dtype
-    )
+    return cast(_LOGIC[op](a, b) if dtype == BOOL else scalar.bitwise(f"bit{op}", a, b), call.dtype)
 
 
 @rule("lshift", "rshift", "bitwise_left_shift", "bitwise_right_shift")
 def _shift(call: Call, index: Index) -> Expr:
-    a, b = (_operand(call, x, index, call.dtype) for x in (call.source, call.args["other"]))
-    if not algebra.within(b, const(8 * call.dtype.itemsize)):
-        raise Decline("a shift may be as wide as its operand")
-    op = "shl" if call.name in ("lshift", "bitwise_left_shift") else "shr"
-    return narrow(scalar.bitwise(op, a, b), call.dtype)
+    """A shift that is negative, or as wide as the type, moves every bit out."""
+    dtype = _working_type(call)
+    a, b = (_operand(call, x, index, dtype) for x in (call.source, call.args["other"]))
+    width = const(8 * dtype.itemsize)
+    inside = scalar.all_of(compare("ge", b, ZERO), compare("lt", b, width))
+    b = algebra.minimum(algebra.maximum(b, 0), width.attr - 1)
+    if call.name in ("lshift", "bitwise_left_shift"):
+        return cast(where(inside, cast(scalar.bitwise("shl", a, b), dtype), ZERO), call.dtype)
+    return cast(scalar.bitwise("shr", a, where(inside, b, const(63))), call.dtype)
 
 
 @rule("logical_not", "bitwise_not")
 def _not(call: Call, index: Index) -> Expr:
     x = call.read(call.source, index)
     if call.name == "bitwise_not" and x.is_int:
-        return narrow(algebra.sub(-1, x), call.dtype)
+        return cast(algebra.sub(-1, x), call.dtype)
     return cast(scalar.negate(cast(x, BOOL)), call.dtype)
 
 
@@ -225,7 +215,7 @@ def _power(x: Expr, y: Expr) -> Expr:
     if y.op == "const" and y.attr in (1, 2, 0.5, -1):
         forms = {1: x, 2: times(x, x), 0.5: floating("sqrt", x), -1: floating("truediv", F1, x)}
         return forms[y.attr]
-    return floating("pow", x, y)
+    return floating("exp2", y) if x is const(2.0) else floating("pow", x, y)
 
 
 @rule("pow")
@@ -269,8 +259,10 @@ RULES.update({name: _float_function(function) for name, function in _FUNCTIONS.i
 def _sign(call: Call, index: Index) -> Expr:
     x = call.read(call.source, index)
     if call.name == "neg":
-        return narrow(negative(x), call.dtype)
-    return floating("abs", x) if x.is_float else narrow(extreme("max", x, negative(x)), call.dtype)
+        return cast(negative(x), call.dtype)
+    if x.is_float:
+        return floating("abs", x)
+    return x if algebra.nonnegative(x) else extreme("max", x, cast(negative(x), call.dtype))
 
 
 @rule("nan_to_num")
@@ -297,7 +289,7 @@ def _arange(call: Call, index: Index) -> Expr:
     )
     if not (start.is_int and step.is_int) or call.dtype in (torch.float16, torch.bfloat16):
         raise Decline("`arange` is fused only with whole steps and exact values")
-    return narrow(algebra.add(start, algebra.mul(index[0], step)), call.dtype)
+    return cast(algebra.add(start, algebra.mul(index[0], step)), call.dtype)
 
 
 @rule(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from compile_paged.ir.expr import Expr, find, var
+from compile_paged.ir.expr import Axis, Expr, find, var
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene
@@ -85,7 +85,7 @@ def no_softmax(scene: Scene, root: Node) -> Decline | None:
 
     def summed() -> tuple[Expr, Expr]:
         closed = find("closed", lifter.at(root, digits.fresh(scene.sizes.shape(root))))[-1]
-        key = var("n", lifter.extent(closed))
+        key = var(Axis.KEY, lifter.extent(closed))
         return key, lifter.open(closed, key)
 
     try:

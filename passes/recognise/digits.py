@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import ONE, ZERO, Expr, const, var, walk
+from compile_paged.ir.expr import ONE, ZERO, Axis, Expr, const, var, walk
 
 Index = tuple[Expr, ...]
 MAX_SEAMS = 7
@@ -82,5 +82,5 @@ def cut(index: Index, lift: Callable[[Index], Sequence[Expr]]) -> list[Index]:
     return [index]
 
 
-def rename(names: Sequence[Expr], prefix: str) -> dict[Expr, Expr]:
-    return {v: var(f"{prefix}{i}", v.extent) for i, v in enumerate(names)}
+def rename(variables: Sequence[Expr], role: str) -> dict[Expr, Expr]:
+    return {v: var(f"{role}{i}", v.extent, Axis(role)) for i, v in enumerate(variables)}

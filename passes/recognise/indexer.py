@@ -8,7 +8,7 @@ import math
 from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import FALSE, FLOAT, TRUE, Expr, const, depends, find, var
+from compile_paged.ir.expr import FALSE, FLOAT, TRUE, Axis, Expr, const, depends, find, var
 from compile_paged.ir.spec import COLUMN, HEAD_SUM, LOGIT, Indexer
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -131,7 +131,7 @@ def _match(
         rank=None,
     )
     if selection:
-        rank = var("j", scene.sizes.of(nodes.arguments(selection)["k"]))
+        rank = var(Axis.RANK, scene.sizes.of(nodes.arguments(selection)["k"]))
         at = (*index[:axis], rank, *index[axis:])
         outputs = [
             scene.result(Result(selection, i), at, x, rank) for i, x in enumerate((LOGIT, COLUMN))

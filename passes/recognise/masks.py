@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FALSE, TRUE, ZERO, Expr, const, depends, find
+from compile_paged.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, const, depends, find
 from compile_paged.passes.recognise.factors import is_rounding
 
 FILL = -9984.0  # -1e4 in bfloat16: a key filled at or below this may be skipped
@@ -28,11 +28,19 @@ class Dead:
         return any(fill != -math.inf for fill in self.fills)
 
 
-def assume(e: Expr, facts: Iterable[Expr]) -> Expr:
+def assume(e: Expr, facts: Iterable[Expr], in_subscripts: bool = True) -> Expr:
+    """A fact may be what keeps a subscript in range, so it is assumed only in a key's subscripts,
+    which are checked only for live keys."""
     known: dict[Expr, Expr] = {}
     for fact in facts:
         known |= {fact: TRUE, scalar.negate(fact): FALSE}
-    return scalar.substitute(e, known)
+
+    def rule(x: Expr) -> Expr | None:
+        if x.op == "index" and not (in_subscripts and any(v.role is Axis.KEY for v in x.free)):
+            return x
+        return known.get(x)
+
+    return scalar.transform(rule)(e)
 
 
 def _fill(e: Expr) -> tuple[float, bool]:
@@ -85,7 +93,7 @@ def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CO
         bias = functools.reduce(lambda a, b: scalar.floating("add", a, b), biases)
         return Dead(scalar.compare("le", bias, const(FILL)), frozenset([math.nan, -math.inf]))
     yes, no = (
-        dead(assume(score, [fact]), key, products, budget - 1)
+        dead(assume(score, [fact], in_subscripts=False), key, products, budget - 1)
         for fact in (condition, scalar.negate(condition))
     )
     return Dead(scalar.where(condition, yes.condition, no.condition), yes.fills | no.fills)

@@ -12,12 +12,25 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import BOOL, FLOAT, ZERO, Expr, const, depends, find, slot, walk
+from compile_paged.ir.expr import (
+    BOOL,
+    FALSE,
+    FLOAT,
+    TRUE,
+    ZERO,
+    Expr,
+    const,
+    depends,
+    find,
+    rounded,
+    slot,
+    walk,
+)
 from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.recognise import factors
+from compile_paged.passes.recognise import factors, masks
 from compile_paged.passes.recognise.tiles import Products
 
 MASS = spec.sum_slot(0)
@@ -37,6 +50,8 @@ class Affine:
     rounded: Expr  # `core` with eager's last rounding
     slope: float = 1.0
     outer: Callable[[Expr], Expr] = lambda x: x
+    shifts: tuple[Expr, ...] = ()
+    unshifted: float = 1.0  # the part of `slope` that applies before any shift
 
 
 @dataclass
@@ -48,6 +63,7 @@ class Term:
     gates: list[Expr] = field(default_factory=list)
     hides_nan: bool = False
     rounded: bool = False
+    zeroed: bool = False  # whether a gate that hid NaN has become a mask on the scores
 
 
 class Softmax:
@@ -77,7 +93,16 @@ class Softmax:
                 inner = self.peel(x)
                 ratio = 1.0 if shifts else other.attr if e.op == "mul" else 1 / other.attr
                 outer = lambda y: floating(e.op, inner.outer(y), other)  # noqa: E731
-                return Affine(inner.core, inner.rounded, inner.slope * ratio, outer)
+                slope = inner.slope * ratio
+                found = (*inner.shifts, other) if shifts else inner.shifts
+                return Affine(
+                    inner.core,
+                    inner.rounded,
+                    1.0 if _is_same(slope, 1.0) else slope,  # as when exp2 undoes log2(e)
+                    outer,
+                    found,
+                    inner.unshifted if found else slope,
+                )
         return Affine(e, e)
 
     def _scored(self, e: Expr) -> bool:
@@ -108,10 +133,70 @@ class Softmax:
                 closed.attr.node,
                 "apply nothing but casts, scales and masks between the softmax and this line",
             )
-        rounded = any(
+        is_rounded = any(
             factors.is_rounding(x) and self._scored(x) and find("exp", x) for x in walk(e)
         )
-        return Term(self.peel(exponents[0]), others, gates, hides_nan, rounded)
+        term = Term(self.peel(exponents[0]), others, gates, hides_nan, is_rounded)
+        self._mask_zeroed_keys(term, exponents[0])
+        return term
+
+    def _mask_zeroed_keys(self, term: Term, exponent: Expr) -> None:
+        """where(c, exp(s - M), 0) is exp(where(c, s, -inf) - M).
+
+        Unless M is the maximum of all of s, a zeroed key must stay out of the kernel's maximum, or
+        one with a huge score would leave the others no weight.
+        """
+        value = term.exponent
+        gates = [g for g in term.gates if self.key in g.free]
+        ones = [f for f in term.factors if self.key in f.free and _keeps(f) is not None]
+        kept = scalar.all_of(*gates, *filter(None, map(_keeps, ones)))
+        if kept is TRUE or find("closed", kept):
+            return
+        for core in self._maximised(value):
+            if core is value.core:
+                return
+            unmasked = masks.assume(core, scalar.conjuncts(kept))
+            if (masked := self.peel(scalar.substitute(exponent, {unmasked: core}))).core is core:
+                term.exponent = masked
+                return
+        hidden = masks.dead(value.core, self.key, self.products.slots).condition
+        if masks.assume(scalar.negate(hidden), [scalar.negate(kept)]) is FALSE:
+            return
+        value.core, value.rounded = (where(kept, x, NEG_INF) for x in (value.core, value.rounded))
+        term.gates = [g for g in term.gates if g not in gates]
+        term.factors = [f for f in term.factors if f not in ones]
+        term.zeroed = bool(gates)
+
+    def _maximised(self, value: Affine) -> list[Expr]:
+        """The cores whose maxima shift this value."""
+        count = len(self.products.dots), len(self.products.closed)
+        cores = [
+            self.peel(self.products.extract(self.lifter.open(closed, position))).core
+            for closed in find("closed", *value.shifts)
+            if closed.attr.kind == "max"
+            for position in self._positions(closed)
+        ]
+        self.products.forget(*count)
+        return cores
+
+    def _positions(self, closed: Expr) -> list[Expr]:
+        """Where the key may lie in a reduction that has a few sink columns before or after."""
+        extra = algebra.sub(self.lifter.extent(closed), self.key.extent)
+        if extra.op != "const" or not 0 <= extra.attr <= MAX_SINKS or closed.attr.kind == "min":
+            return []
+        return list(dict.fromkeys((self.key, algebra.add(self.key, extra))))
+
+    def _require_finite_fills(self, value: Affine, closed: Expr) -> None:
+        """The kernel scales before it shifts, so a fill must not overflow where eager's did not."""
+        if value.slope <= max(value.unshifted, 1.0):
+            return
+        fills = masks.dead(value.core, self.key, self.products.slots).fills - {-math.inf}
+        if any(not math.isfinite(rounded(fill * value.slope, FLOAT)) for fill in fills):
+            raise Decline(
+                "the scores are scaled up after they are shifted, and their fill could overflow",
+                closed.attr.node,
+                "scale the scores before the mask",
+            )
 
     def peak_of(self, value: Affine, closed: Expr) -> Expr:
         """The value at the row's best key. The first value asked about defines the scores."""
@@ -126,6 +211,15 @@ class Softmax:
 
     def total(self, term: Term, closed: Expr, accumulator: Callable[[list[Expr]], Expr]) -> Expr:
         """A sum over the keys. `accumulator` names the slot that sums the factors that vary."""
+        self.main = self.main or term.exponent
+        if term.exponent.core is self.main.core:
+            self._require_finite_fills(term.exponent, closed)
+            if not _is_same(term.exponent.slope, self.main.slope):
+                raise Mismatch(
+                    "this sum of exponentials is at another temperature than the softmax",
+                    closed.attr.node,
+                    "scale the scores once, and take both from the result",
+                )
         shift = floating("exp", self.peak_of(term.exponent, closed))
         varying = [f for f in term.factors if self.key in f.free]
         gates = [g for g in term.gates if self.key in g.free]
@@ -140,6 +234,8 @@ class Softmax:
         if gates:
             self.gates.append(scalar.all_of(*gates))
             kept.append(scalar.any_of(compare("ne", MASS, F0), UNGATED))
+        if term.zeroed:
+            kept.append(compare("ne", MASS, F0))
         if term.hides_nan:
             if spec.sum_slot(0) not in result.free:
                 reason = "NaN is replaced in weights that are not normalised"
@@ -177,17 +273,16 @@ class Softmax:
             closed.attr.node,
             "take the softmax along the key axis, over all keys at once",
         )
-        if extra.op == "const" and 0 <= extra.attr <= MAX_SINKS and closed.attr.kind != "min":
-            for first in dict.fromkeys((0, extra.attr)):
-                try:
-                    result = self.along(closed, algebra.add(self.key, first))
-                except Mismatch as mismatch:
-                    failure = mismatch
-                    continue
-                start = algebra.lift(0) if first else self.key.extent
-                sinks = (self.lifter.open(closed, algebra.add(start, i)) for i in range(extra.attr))
-                join = functools.partial(floating, "add" if closed.attr.kind == "sum" else "max")
-                return functools.reduce(join, map(self.express, sinks), result)
+        for position in self._positions(closed):
+            try:
+                result = self.along(closed, position)
+            except Mismatch as mismatch:
+                failure = mismatch
+                continue
+            start = self.key.extent if position is self.key else ZERO
+            sinks = (self.lifter.open(closed, algebra.add(start, i)) for i in range(extra.attr))
+            join = functools.partial(floating, "add" if closed.attr.kind == "sum" else "max")
+            return functools.reduce(join, map(self.express, sinks), result)
         raise failure
 
     def along(self, closed: Expr, position: Expr) -> Expr:
@@ -198,6 +293,17 @@ class Softmax:
         if not closed.attr.part:
             self.peak_type = nodes.value(closed.attr.node).dtype
         return result
+
+
+def _is_same(slope: float, other: float) -> bool:
+    return math.isclose(slope, other, rel_tol=2e-7)  # as near as float32 constants come
+
+
+def _keeps(factor: Expr) -> Expr | None:
+    """c, if the factor is 1 where c holds and 0 elsewhere."""
+    if factor.op != "where" or {*factor.args[1:]} != {F0, F1}:
+        return None
+    return factor.args[0] if factor.args[1] is F1 else scalar.negate(factor.args[0])
 
 
 def _under_nan_test(e: Expr) -> Expr | None:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, find, make, var, walk
+from compile_paged.ir.expr import ONE, TRUE, ZERO, Axis, Expr, find, make, var, walk
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -211,7 +211,7 @@ def _nest(scene: Scene, axes: list[Expr], store: Store, valid: Expr) -> Nest:
             del columns[0]
     rows = [v for v in axes if v not in columns]
     nest = Nest(tuple(rows), (dataclasses.replace(store, columns=tuple(columns)),), valid)
-    names = digits.rename(rows, "r") | digits.rename(columns, "c")
+    names = digits.rename(rows, Axis.ROW) | digits.rename(columns, Axis.COLUMN)
     return spec.map_expressions(nest, scalar.transform(names.get))
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import ONE, Expr, depends, find, var, walk
+from compile_paged.ir.expr import ONE, Axis, Expr, depends, find, var, walk
 from compile_paged.ir.spec import Dot, Runs
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -23,7 +23,7 @@ from compile_paged.passes.recognise import causes, digits, factors
 from compile_paged.passes.survey import Role
 
 T = TypeVar("T", bound=spec.Tiled)
-KEY = "n"
+KEY = Axis.KEY
 MAX_DOTS, MAX_DEPTH = 8, 1024
 _FACTORIES = ("full", "zeros", "ones", "scalar_tensor", "arange")
 
@@ -41,7 +41,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
             return False
         if not nodes.value(node).is_floating_point():
             return True
-        if any(v.attr == KEY for i in index for v in i.free):
+        if any(v.role is KEY for i in index for v in i.free):
             if _returned(scene, node):
                 return False
             if scene.survey[node] & Role.SOFT:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec, unify
 from compile_paged.ir.expr import Expr, buffer, find, size
+from compile_paged.ir.saturate import saturated
 from compile_paged.ir.spec import Array, Program, Scatter, Step, Store
 from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
 from compile_paged.passes.memory import Ref
@@ -57,7 +58,7 @@ def _numbered(scene: Scene, steps: tuple[Step, ...], bindings: dict[object, Expr
             return buffer(slots[e.attr.base if isinstance(e.attr, Ref) else e.attr], e.dtype)
         return scene.sizes.settled(e)
 
-    steps = spec.map_expressions(steps, scalar.transform(rule))
+    steps = tuple(map(saturated, spec.map_expressions(steps, scalar.transform(rule))))
     return OpCall(steps, inputs, len(written), results, scratch, dict(bindings))
 
 

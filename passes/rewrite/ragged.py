@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Expr, buffer, const, load, var
+from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Axis, Expr, buffer, const, load, var
 from compile_paged.ir.spec import COLUMN, LOGIT, Array, Indexer, Nest, Store
 from compile_paged.passes.fusion import Scratch
 
@@ -31,7 +31,7 @@ def cap(step: Indexer) -> Expr | None:
 def widened(steps: Sequence[Indexer], width: Expr, owner: object) -> list[tuple[Indexer, Nest]]:
     """`width` is at least every step's length. The steps have one `cap`."""
     most = cap(steps[0]) or width
-    column = var("j" if steps[0].rank else "n", algebra.minimum(most, width))
+    column = var(Axis.RANK if steps[0].rank else Axis.KEY, algebra.minimum(most, width))
     counts = [algebra.mul(scalar.count((*s.batch, *s.rows)), column.extent) for s in steps]
     logits, columns = (
         buffer(Scratch(label, owner, Array(dtype, (algebra.add(*counts),), (ONE,))), dtype)
@@ -56,7 +56,7 @@ def widened(steps: Sequence[Indexer], width: Expr, owner: object) -> list[tuple[
             taken, step = {step.rank: place, LOGIT: logit, COLUMN: key}, _ranked_first(step)
         stores = tuple(dataclasses.replace(s, columns=()) for s in step.outputs)
         stores = spec.map_expressions(stores, scalar.transform(taken.get))
-        step = spec.map_expressions(step, scalar.transform({step.key: var("n", width)}.get))
+        step = spec.map_expressions(step, scalar.transform({step.key: var(Axis.KEY, width)}.get))
         step = dataclasses.replace(step, rank=step.rank and column, outputs=tuple(outputs))
         found.append((step, Nest(axes, stores, scalar.compare("lt", key, length))))
     return found

@@ -1,0 +1,45 @@
+"""Keeps our own arithmetic on lengths from overflowing.
+
+`n <= last` becomes `n < last + 1`, and a user may pass the largest int64 as "no limit". Such a
+value is clamped first, to one that is still far beyond any position.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import INT, Expr
+from compile_paged.ir.operations import Op
+
+_ORDERED = (Op.SUM, Op.MIN, Op.MAX, Op.DIV, Op.WHERE)
+
+
+def saturated(step: spec.Step) -> spec.Step:
+    """The step with every comparison and bound safe to compute in int64."""
+
+    def safe(e: Expr) -> Expr:
+        if e.op not in _ORDERED or not e.is_int:
+            return visit(e)
+        e = scalar.rebuild(e, [safe(a) for a in e.args])
+        if e.op != Op.SUM or algebra.fits(e, INT):
+            return e
+        terms = zip(e.args, e.attr[0], strict=True)
+        return algebra.add(*(algebra.mul(_clamped(x, c), c) for x, c in terms), e.attr[1])
+
+    def rule(e: Expr) -> Expr | None:
+        is_ordering = e.op == Op.GE and e.args[0].is_int
+        return scalar.rebuild(e, [safe(a) for a in e.args]) if is_ordering else None
+
+    visit = scalar.transform(rule)
+    result = spec.map_expressions(step, visit)
+    if isinstance(step, spec.Tiled) and isinstance(result, spec.Tiled):
+        return dataclasses.replace(result, lo=safe(step.lo), hi=safe(step.hi))
+    return result
+
+
+def _clamped(term: Expr, coefficient: int) -> Expr:
+    limit = algebra.FAR // abs(coefficient)
+    if algebra.magnitude(term) <= limit:
+        return term
+    return algebra.minimum(algebra.maximum(term, -limit), limit)
