@@ -16,8 +16,8 @@ from compile_paged.ir.spec import Step
 Kernel = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
 """Runs a step on the op's buffers and sizes, each in slot order."""
 
-NAMES = ("triton", "cpu", "aiter", "hpu", "reference")
-_NEXT = {"aiter": "triton", "triton": "reference", "cpu": "reference"}
+NAMES = ("cuda", "triton", "cpu", "aiter", "hpu", "reference")
+_NEXT = {"cuda": "triton", "aiter": "triton", "triton": "reference", "cpu": "reference"}
 
 
 class Target(Protocol):
@@ -58,7 +58,7 @@ def resolve(name: str, device: torch.device) -> str:
         if reason := target(name).unavailable(device):
             raise RuntimeError(f"target {name!r} cannot run on {device.type} here: {reason}")
         return name
-    gpu = ("aiter", "triton") if torch.version.hip else ("triton",)
+    gpu = ("aiter", "triton") if torch.version.hip else ("cuda", "triton")
     preferred = {"cuda": gpu, "cpu": ("cpu",), "hpu": ("hpu",)}.get(device.type, ())
     return next((n for n in preferred if not target(n).unavailable(device)), "reference")
 

@@ -1,4 +1,4 @@
-"""A step's launches for one set of sizes. Scratch is allocated for each call: streams share none."""
+"""A step's launches for one set of sizes. Each call has its own scratch: streams share none."""
 
 from __future__ import annotations
 

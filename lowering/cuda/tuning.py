@@ -56,7 +56,7 @@ def attention(
     if not width:
         if stages(64, 64, 1, other=9216 - 512) < 2:
             raise Unfit("two tiles of its keys do not fit in shared memory")
-        registers = (208, 136) if converts else (232, 88)
+        registers = (200, 128) if converts else (232, 88)
         return Config(
             64, 64, stages(64, 64, 1, 9216 - 512), 1, *registers, warmed=int(converts), overhead=2
         )
@@ -97,4 +97,4 @@ def indexer(rows: float, heads: int, depth: int, *, masks: bool) -> tuple[Config
 
 
 def expand(depth: int) -> Config:
-    return Config(128, 64, min((SHARED - 2048) // (64 * 128 * depth), 6), 1, 216, 72)
+    return Config(128, 64, min((SHARED - 2048) // (64 * 128 * depth), 6), 1, 200, 104)

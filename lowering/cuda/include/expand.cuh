@@ -82,21 +82,19 @@ INLINE void produce(const Call& call, Stages& shared) {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// One group stores while the other multiplies.
 INLINE void consume(const Call& call, Stages& shared, i32 group) {
-  Ring next(shared.barriers), last(shared.barriers);
+  Ring ring(shared.barriers);
   each_span(call, [&](i32 row, i32 block, i32 end) {
     u32 rows[4 * Spec::STEPS];
-    if (group) next.take(), next.advance(), last.release();
-    next.take(), load_left<64>(rows, shared_address(shared.tiles[next.stage])), next.advance(), last.release();
-    if (!group) next.take(), next.advance(), last.release();
-
-    auto begin = [&](float (&x)[32]) {
-      next.take(), publish();
-      against<Spec::STEPS, 64>(x, rows, shared_address(shared.tiles[next.stage])), next.advance();
-    };
-    auto store = [&](const float (&x)[32]) {
-      last.release();
-      with_product(block++, [&](auto product, i32 own) {
+    if (group) ring.take(), ring.release();
+    ring.take(), load_left<64>(rows, shared_address(shared.tiles[ring.stage])), ring.release();
+    if (!group) ring.take(), ring.release();
+    for (; block < end; block++) {
+      float x[32];
+      ring.take(), publish();
+      against<Spec::STEPS, 64>(x, rows, shared_address(shared.tiles[ring.stage])), finish<0>(x), ring.release();
+      with_product(block, [&](auto product, i32 own) {
         UNROLL for (int part = 0; part < 4; part++) {
           const int side = part / 2, half = part % 2;
           float eight[8];
@@ -105,15 +103,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
           if (at < Spec::rows(call)) product.store(call, at, own * 8 + half * 4 + lane() % 4, eight);
         }
       });
-    };
-    float even[32], odd[32];  // one is stored while the other is multiplied
-    begin(even);
-    while (block + 2 < end) {
-      begin(odd), finish<1>(even), store(even);
-      begin(even), finish<1>(odd), store(odd);
     }
-    finish<0>(even), store(even);
-    if (block < end) begin(odd), finish<0>(odd), store(odd);
   });
 }
 
