@@ -45,7 +45,7 @@ from torch._subclasses import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
@@ -182,3 +182,17 @@ def inherit_notes(old: GraphModule, new: GraphModule) -> None:
     new.compile_subgraph_reason = getattr(old, "compile_subgraph_reason", None)  # type: ignore[assignment]
     new.meta.update(old.meta)
     new._param_name_to_source = getattr(old, "_param_name_to_source", {})  # type: ignore[assignment]
+
+
+def source_name(placeholder: Node) -> str:
+    """Where Dynamo found an input, as in `L['self']._buffers['k_cache']`, if it says."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return source.name if source else ""
+
+
+def ending_break(gm: GraphModule) -> tuple[str, str] | None:
+    """Dynamo's reason for the graph break that ended `gm`, and its "file:line"."""
+    why = getattr(gm, "compile_subgraph_reason", None)
+    if why is None or not why.graph_break or not why.user_stack:
+        return None
+    return why.reason, f"{why.user_stack[-1].filename}:{why.user_stack[-1].lineno}"

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from compile_paged.report.loops import Loop
 from compile_paged.report.records import GraphBreak, Miss, Report
-from compile_paged.torch_compat import InstructionTranslator, graph_break_log
+from compile_paged.torch_compat import InstructionTranslator, ending_break, graph_break_log
 
 _LOGGED = re.compile(r"in user code at (.*:\d+)\nGraph Break Reason: (.*)", re.DOTALL)
 _EXPLAINED = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)
@@ -94,11 +94,8 @@ def _understood(message: str, source: str, variables: Mapping[str, Any]) -> Brea
 
 def ending(gm: GraphModule) -> Break | None:
     """The break that ended this graph, if one did."""
-    why = getattr(gm, "compile_subgraph_reason", None)
-    if why is None or not why.graph_break or not why.user_stack:
-        return None
-    frame = why.user_stack[-1]
-    return _understood(why.reason, f"{frame.filename}:{frame.lineno}", {})
+    found = ending_break(gm)
+    return _understood(*found, {}) if found else None
 
 
 @contextlib.contextmanager

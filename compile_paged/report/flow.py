@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from compile_paged.passes import nodes
+from compile_paged.passes import memory, nodes
 from compile_paged.report.names import elements, extents, is_view
 from compile_paged.report.reads import RANKINGS, Inputs, Read, Sign
 
@@ -117,7 +117,7 @@ class Sweep:
                     if read in self.origins(flow) or flow.products & products:
                         found.add(step)
                         pending += [step] * (not self.memory.is_input(step))
-        computed = (n for n in found if not (is_view(n) or self.memory.is_input(n)))
+        computed = (n for n in found if not (memory.is_view(n) or self.memory.is_input(n)))
         return sorted(computed, key=self.memory.when)
 
     def _flow(self, node: Node) -> Flow:
@@ -177,8 +177,7 @@ class Sweep:
             x, y, a, b = y, x, b, a
         if x.is_soft:
             if not (y.is_soft or x.is_statistic):
-                size = elements(b)
-                self._attend(node, x, y, is_square=size > 0 and elements(node) % size == 0)
+                self._attend(node, x, y, _is_square(node, b))
             return EMPTY
         if x.is_weight or y.is_weight:
             both = _merged([x, y])
@@ -187,11 +186,13 @@ class Sweep:
             reads = (r for r in both.reads if r.sign and nodes.name(r.node) != "embedding")
             pages = (r for r in self.keys(both.products) if r.sign is Sign.PAGED)
             return Flow(frozenset((*reads, *pages)))
-        if (weakest := min(_sign(self.keys(x.products)), _sign(y.reads))) >= Sign.CHOSEN:
-            if weakest >= Sign.WRITTEN:
-                keys, values = map(self.inputs.strongest, (self.keys(x.products), y.reads))
-                self.sites.append(Site("attention", node, x.products, keys, values, False))
-            return EMPTY
+        if (keys := self.keys(x.products)) and y.reads:
+            pair = self.inputs.strongest(keys), self.inputs.strongest(y.reads)
+            is_kept = pair[1].sign > Sign.GROWN or not _is_square(node, b)
+            if is_attention := is_kept and self.inputs.are_keys_and_values(*pair):
+                self.sites.append(Site("attention", node, x.products, *pair, is_soft=False))
+            if is_attention or min(read.sign for read in pair) >= Sign.CHOSEN:
+                return EMPTY
         self._score(node, x, y)
         is_rectified = x.is_rectified or y.is_rectified
         return Flow(products=x.products | y.products | {node}, is_rectified=is_rectified)
@@ -235,8 +236,8 @@ class Sweep:
             self.sites.append(Site("attention", node, weights.products, *pair))
 
     def _gathered(self, flow: Flow) -> frozenset[Read]:
-        reads = (r for r in flow.reads if r.sign >= Sign.INDEXED and r.node is not r.source)
-        return frozenset(r for r in reads if self.inputs.rank(r.source) > 2)
+        reads = (r for r in flow.reads if r.node is not r.source)
+        return frozenset(filter(self.inputs.is_context, reads))
 
     def _rank(self, node: Node, scores: Flow) -> None:
         if not (keys := self.keys(scores.products)) or any(s.node is node for s in self.sites[-1:]):
@@ -245,6 +246,11 @@ class Sweep:
         has_heads = self.inputs.rank(best.source) > 3
         if scores.is_rectified or has_heads or best.sign >= Sign.WRITTEN:
             self.sites.append(Site("indexer", node, scores.products, best))
+
+
+def _is_square(product: Node, values: Node) -> bool:
+    """Whether each head that shares the values has a query for every one of them."""
+    return elements(values) > 0 and elements(product) % elements(values) == 0
 
 
 def _sign(reads: Iterable[Read]) -> Sign:

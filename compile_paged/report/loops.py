@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import inspect
 import linecache
 import re
+import textwrap
+import tokenize
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -32,15 +35,12 @@ class Loop:
     @classmethod
     def around(cls, source: str) -> Loop | None:
         """The outermost loop of its function whose body has this line, if it attends to a cache."""
-        file, line = place(source)
-        with contextlib.suppress(SyntaxError, ValueError):  # a page of prose, say
-            found = None
-            for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-                is_block = isinstance(node, ast.For | ast.While | ast.FunctionDef)
-                if is_block and node.body[0].lineno <= line <= node.end_lineno:  # type: ignore[attr-defined]
-                    found = None if isinstance(node, ast.FunctionDef) else found or cls(node)  # type: ignore[arg-type]
-            return found if found and found._attends_to_a_cache() else None
-        return None
+        function, line = _function_at(*place(source))
+        loops = (x for x in ast.walk(function) if isinstance(x, ast.For | ast.While))
+        found = next(
+            (cls(x) for x in loops if x.body[0].lineno <= line <= (x.end_lineno or 0)), None
+        )
+        return found if found and found._attends_to_a_cache() else None
 
     def _all(self, kind: Any) -> list[Any]:
         return [node for node in ast.walk(self.body) if isinstance(node, kind)]
@@ -153,6 +153,17 @@ class Loop:
         for x in self._all(ast.Subscript):
             if ast.unparse(x.value) == table:
                 yield x.slice.elts[0] if isinstance(x.slice, ast.Tuple) else x.slice
+
+
+def _function_at(file: str, line: int) -> tuple[ast.AST, int]:
+    """The innermost function around a line, and the line's number in it. The file may be prose."""
+    lines = linecache.getlines(file)
+    for start in reversed(range(min(line, len(lines)))):
+        if lines[start].lstrip().startswith("def "):
+            with contextlib.suppress(SyntaxError, tokenize.TokenError):
+                if start + len(block := inspect.getblock(lines[start:])) >= line:
+                    return ast.parse(textwrap.dedent("".join(block))), line - start
+    return ast.parse(""), line
 
 
 def _starts(lists: Mapping[str, Tensor], requests: int, tokens: int, lens: str) -> Iterator[str]:

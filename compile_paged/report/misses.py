@@ -15,15 +15,16 @@ from compile_paged.passes.lift import lifter
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.report import breaks
 from compile_paged.report.flow import Site, Sweep
-from compile_paged.report.names import elements, extents, is_view
+from compile_paged.report.names import elements, maker
 from compile_paged.report.outcome import Outcome
 from compile_paged.report.reads import Inputs, Read, Sign
 from compile_paged.report.records import Miss
 
 _ACCUMULATING = {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
+_OTHER_WRITES = {"masked_scatter", "put", "select_scatter", "slice_scatter"}
 _PLAIN_FORM = "write it as `(q @ k.mT).masked_fill(dead, -torch.inf).softmax(-1) @ v`"
 _INDEXER_FORM = "write it as `((q @ k.mT).relu() * weights).sum(heads).topk(k)`"
-_SHORTEST_ROW = 8  # rows of rotary tables end in pairs
+_MOVES = {"_to_copy", "clone", "cat", "mul", "where", "masked_fill", *nodes.GATHERS}
 
 
 class AtBreak(Decline):
@@ -109,7 +110,7 @@ class _Audit:
         node, what = next(iter(steps.items()), (site.node, "scores"))
         for passed in self.plan.unrelated:
             if passed.root in region:
-                reason = f"{passed.why.reason}, as {nodes.label(node)} gives the {what}"
+                reason = f"{passed.why.reason}; the {what} come from {nodes.label(node)}"
                 return Decline(reason, passed.why.node or node, advice)
         reason = f"the {what}, as {nodes.label(node)} gives them, are in no form that is fused"
         return Decline(reason, node, advice)
@@ -162,15 +163,11 @@ class _Audit:
             return None
         if products := [p for p in flow.products if p not in self.covered and self.done.runs(p)]:
             keys = self.sweep.keys(products)
-            is_cached = any(self._is_context(r) or self._outweighs(r, keys) for r in keys)
+            is_cached = any(self.inputs.is_context(r) or self._outweighs(r, keys) for r in keys)
             return "scores" if is_cached else None
         reads = (r for r in flow.reads if r.node not in self.covered and r.node is not r.source)
-        whole = any(self._is_context(r) and elements(x) >= elements(r.node) for r in reads)
+        whole = any(self.inputs.is_context(r) and elements(x) >= elements(r.node) for r in reads)
         return "pages" if whole and not flow.products else None
-
-    def _is_context(self, read: Read) -> bool:
-        has_rows = (self.inputs.rank(read.source) > 2 and extents(read.source)[-1]) or 0
-        return read.sign >= Sign.INDEXED and has_rows >= _SHORTEST_ROW
 
     def _outweighs(self, read: Read, others: frozenset[Read]) -> bool:
         """Whether it has heads, and more tokens than anything that it is multiplied by."""
@@ -179,32 +176,35 @@ class _Audit:
 
     def _pages(self) -> Iterator[Refusal]:
         """Pages that are gathered for neither an attention nor an indexer."""
-        paged = {
-            r for flow in self.sweep.flows.values() for r in flow.reads if r.sign is Sign.PAGED
-        }
+        flows, output = self.sweep.flows, self.plan.scene.graph.output_node()
+        reads = {r for flow in flows.values() for r in flow.reads if r.sign is Sign.PAGED}
+        reads |= {r for x in nodes.operands(output) for r in self._copied_out(x)}
         reported = {x for r in self.refusals for x in (r.root, r.why.node)} | self.covered
-        for read in sorted(paged, key=lambda r: self.memory.when(r.node)):
-            after = [n for n, flow in self.sweep.flows.items() if read in self.sweep.origins(flow)]
-            if not self.done.runs(read.node) or not reported.isdisjoint(after):
-                continue
-            reported.update(after)
-            advice = "attend to the rows in the compiled function that gathers them"
-            users = (u for n in after for u in nodes.readers(n) if not is_view(u))
-            known = lifter.RULES.keys() - nodes.PRODUCTS - nodes.REDUCTIONS
-            node = next((u for u in users if nodes.name(u) not in known), read.node)
-            if node is read.node or node.op == "output":
-                why = Decline(f"{nodes.label(read.node)} copies the rows in full", None, advice)
-            else:
-                reason = f"the rows are gathered in full for {nodes.label(node)}"
-                why = Decline(reason, node, "compute that from each row before the cache write")
-            yield Refusal("cache_gather", read.node, why)
+        left = (r for r in reads if self.done.runs(r.node) and r.node not in reported)
+        for read in sorted(left, key=lambda r: self.memory.when(r.node)):
+            after = [n for n, flow in flows.items() if read in self.sweep.origins(flow)]
+            if reported.isdisjoint(after):
+                reported.update(after)
+                users = (u for n in after for u in nodes.readers(n) if not nodes.declares_view(u))
+                use = next((u for u in users if nodes.name(u) not in _MOVES), output)
+                yield Refusal("cache_gather", read.node, _gathered_for(read.node, use))
+
+    def _copied_out(self, x: Node) -> Iterator[Read]:
+        """Rows that a table of tokens, or of pages and offsets, lists and that are returned."""
+        for read in filter(self.inputs.is_context, self.sweep[x].reads):
+            indices = [i for i in nodes.operands(read.node)[1:] if i in self.inputs.given]
+            if sum(nodes.value(i).ndim for i in indices) > 1:
+                path = [*self.sweep.path(x, read, frozenset()), maker(x)]
+                yield from [read] * all(nodes.name(n) in _MOVES for n in path)
 
     def _writes(self) -> Iterator[Refusal]:
         caches = {r.source for s in self.sweep.sites for r in (s.keys, s.values) if r and r.sign}
         reported = {r.root for r in self.refusals}
         for node in self.sweep.flows:
             name = nodes.name(node)
-            if name not in {*nodes.INDEXED, *_ACCUMULATING} or not self.done.runs(node):
+            if name not in {*nodes.INDEXED, *_ACCUMULATING, *_OTHER_WRITES} or not self.done.runs(
+                node
+            ):
                 continue
             target = self.memory.storage[nodes.operands(node)[0]]
             is_copied = not (memory.changes_data(node) and self.memory.is_input(target))
@@ -214,7 +214,8 @@ class _Audit:
                 target = self.memory.storage[nodes.operands(target)[0]]
             given = nodes.arguments(node)
             adds = name in _ACCUMULATING or given.get("accumulate") or given.get("reduce")
-            least = 4 if adds or is_copied or not self.memory.may_be_cache(target) else 3
+            is_usual = name in nodes.INDEXED and not (adds or is_copied)
+            least = 3 if is_usual and self.memory.may_be_cache(target) else 4
             is_cache = self.memory.is_input(target) and self.inputs.read(target)
             if not is_cache or (target not in caches and self.inputs.rank(target) < least):
                 continue
@@ -230,6 +231,18 @@ class _Audit:
                 reason = next((r.why.reason for r in passed), unknown)
                 advice = "assign rows to a plain view of the cache: `cache[block, offset] = new`"
             yield Refusal("cache_write", node, Decline(reason, advice=advice))
+
+
+def _gathered_for(gather: Node, use: Node) -> Decline:
+    if use.op == "output":
+        advice = "attend to the rows in the compiled function that gathers them"
+        return Decline(f"{nodes.label(gather)} copies the rows in full", advice=advice)
+    advice = "apply it to each row before the cache write, and cache its result"
+    if nodes.name(use) in nodes.PRODUCTS:
+        advice = "finish the attention in this function, with a softmax and the values"
+    elif "." in nodes.name(use):
+        advice = f"in place of this custom op, {_PLAIN_FORM}"
+    return Decline(f"the rows are gathered in full for {nodes.label(use)}", use, advice)
 
 
 def _opaque(node: Node, what: str) -> Decline:

@@ -14,6 +14,7 @@ from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Result
 from compile_paged.passes.memory import Ref
 from compile_paged.report.records import code_at
+from compile_paged.torch_compat import source_name
 
 _ASSIGNED = re.compile(r"([\w.]+) = ")
 _LARGE = 65_537  # a prime, and so a multiple of no other extent
@@ -47,8 +48,7 @@ def _input_name(placeholder: Node) -> str:
 
     A subscript after it counts layers if the tensor holds data, and otherwise tells inputs apart.
     """
-    source = getattr(placeholder, "_dynamo_source", None)
-    if not (last := source and _LAST_WORD.search(source.name)):
+    if not (last := _LAST_WORD.search(source_name(placeholder))):
         return placeholder.name
     dtype = getattr(placeholder.meta.get("example_value"), "dtype", None)
     is_index = dtype in (torch.int32, torch.int64)

@@ -97,6 +97,19 @@ class Inputs:
         is_returned = any(u.op == "output" for x in memory.aliases[cat] for u in x.users)
         return Read(max(read.sign, Sign.GROWN), read.source, cat) if is_returned else read
 
+    def are_keys_and_values(self, a: Read, b: Read) -> bool:
+        """With no softmax to go by, as opposed to the two matrices of an expert or an adapter."""
+        weakest = min(a.sign, b.sign)
+        is_alike = extents(a.source)[:-1] == extents(b.source)[:-1]
+        is_picked = weakest is Sign.INDEXED and self.rank(a.source) > 2
+        has_heads = weakest is not Sign.CHOSEN and self.rank(a.source) > 3
+        return weakest >= Sign.WRITTEN or (is_alike and (is_picked or has_heads))
+
+    def is_context(self, read: Read) -> bool:
+        """Whether it is more than an embedding, or a rotary table whose rows end in pairs."""
+        width = extents(read.source)[-1] or 0
+        return read.sign >= Sign.INDEXED and self.rank(read.source) > 2 and width > 2
+
     def strongest(self, reads: frozenset[Read]) -> Read:
         """Of keys and their scales, the keys."""
         return max(reads, key=lambda r: (r.sign, elements(r.node), self.memory.when(r.node)))

@@ -154,7 +154,9 @@ def rows(report: Report) -> list[tuple[str, ...]]:
 
 def remarks(report: Report) -> list[str]:
     """Everything that an author may want to act on, the gravest first."""
-    found = [*map(str, report.misses), *map(str, report.graph_breaks)]
+    said = {(miss.source, miss.advice) for miss in report.misses}
+    others = [stop for stop in report.graph_breaks if (stop.source, stop.advice) not in said]
+    found = [*map(str, report.misses), *map(str, others)]
     for match in report.matches:
         for target, why in match.declined.items():
             title = f"{match.kind} runs on {match.target}, since {target} declined"
