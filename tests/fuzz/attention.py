@@ -4,28 +4,39 @@ import contextlib
 
 from . import masks
 from .caches import Caches
+from .packed import Packed
 
 
 def attention(w):
     kv_heads = w.choose("kv heads", 2, 1, 3, 4)
-    dim = w.choose("head size", 32, 16, 64, 7, 80, 1)
-    features = {"k": dim, "v": w.choose("value size", dim, dim, dim, 24)}
-    _program(w, kv_heads, w.choose("group", 4, 1, 1, 2, 3, 20), features, None)
+    dim = w.size("head size", (32, 16, 16, 16, 8, 8, 64, 7, 7, 80, 1), (64, 128, 128, 256))
+    features = {"k": dim, "v": w.size("value size", (dim, dim, dim, 24), (dim, dim, dim, 64))}
+    _program(
+        w, kv_heads, w.size("group", (4, 4, 1, 1, 2, 2, 3, 3, 20), (1, 2, 4, 5, 8)), features, None
+    )
 
 
 def mla(w):
-    rank, rope = w.choose("latent", (32, 16), (64, 8), (24, 8))
+    rank, rope = w.size("latent", ((32, 16), (64, 8), (24, 8)), ((512, 64), (128, 64)))
     features = w.spell("latents", joined={"c": rank + rope}, split={"c": rank, "r": rope})
     _program(w, 1, w.choose("group", 4, 16, 5, 32), features, rank)
 
 
-def _program(w, kv_heads, group, features, rank):
+def packed(w):
+    dim = w.size("head size", (32, 32, 64), (64, 128, 128, 256))
+    heads = w.choose("kv heads", 2, 1), w.choose("group", 4, 1, 3)
+    _program(w, *heads, {"k": dim, "v": dim}, None, Packed)
+
+
+def _program(w, kv_heads, group, features, rank, kind=Caches):
     form = w.choose("form", *["batched"] * 7, "dense", "dense", "packed", "packed", "loop")
-    caches = Caches(w, kv_heads, features, dense=form == "dense")
-    queries = w.choose("queries", 1, 1, 1, 2, 5, 19)
+    caches = kind(w, kv_heads, features, dense=form == "dense")
+    queries = w.size("queries", (1, 1, 1, 1, 1, 2, 2, 3, 5, 19), (1, 1, 2, 5, 70, 130, 260))
     writes = w.choose("writes", False, True)
     empty = not writes and form != "loop" and w.choose("empty request", False, False, True)
     caches.requests(queries, empty)
+    if not writes and form != "dense" and w.choose("shared prefix", False, False, True):
+        w.prepare("table[1:, : width * 3 // 4] = table[0, : width * 3 // 4]")
     caches.pad_table()
     w.argument("lens")
     if form == "packed":
@@ -82,7 +93,7 @@ def _program(w, kv_heads, group, features, rank):
 
 @contextlib.contextmanager
 def _each_request(w, page):
-    lengths = w.spell("lengths", python="counts", tolist="lens.tolist()")
+    lengths = w.choose("lengths", "counts", *w.traced("lens.tolist()"))
     w.argument("counts", "lens.tolist()")
     w.line("results, whole = [], (q, table, lens)")
     with w.block(f"for i, count in enumerate({lengths}):"):
@@ -131,15 +142,16 @@ def _attend(w, kv_heads, group, queries, dim, precision, rank, in_loop):
     w.line("probs = probs.to(v.dtype)")
     if grouping == "rows":
         w.line(f"probs = probs.unflatten(1, (-1, {group})).flatten(2, 3)")
-    product = w.spell(
-        "mixing",
-        matmul="probs @ v",
-        einsum="torch.einsum('...qn,...ne->...qe', probs, v)",
-        multiply_sum="(probs.unsqueeze(-1) * v.unsqueeze(-3)).sum(-2)",
-        transposed="(v.mT @ probs.mT).mT",
-    )
+    ways = {
+        "matmul": "probs @ v",
+        "einsum": "torch.einsum('...qn,...ne->...qe', probs, v)",
+        "transposed": "(v.mT @ probs.mT).mT",
+    }
+    if not w.choices["large"]:
+        ways["multiply_sum"] = "(probs.unsqueeze(-1) * v.unsqueeze(-3)).sum(-2)"
+    product = w.spell("mixing", **ways)
     wrong = "(probs.unsqueeze(-1) * v.unsqueeze(-3)).mean(-2)", "probs[..., 1:] @ v[..., 1:, :]"
-    w.line(f"out = {w.vary('reduction', product, *wrong)}")
+    w.line(f"out = {w.vary('reduction', product, *wrong[w.choices['large'] :])}")
     if grouping == "rows":
         w.line(f"out = out.unflatten(2, ({group}, -1)).flatten(1, 2)")
     w.line(f"out = out / {divisor}" if divisor else "")
@@ -179,12 +191,15 @@ def _scores(w, dim, rank):
         "bmm": "torch.bmm(q.flatten(0, -3), k.expand(*q.shape[:-2], -1, -1).flatten(0, -3).mT)"
         ".unflatten(0, q.shape[:-2])",
     }
+    if w.choices["large"]:  # eager would hold every term
+        del ways["multiply_sum"]
     if rank:
         halves = [f"q[..., {part}] @ k[..., {part}].mT" for part in (f":{rank}", f"{rank}:")]
         ways["two products"] = w.vary("operator", "{} + {}", "{} - {}", "{} * ({})").format(*halves)
     pairs = "(q.unsqueeze(-2) {} k.unsqueeze(-3))".format
     wrong = f"{pairs('*')}.amax(-1)", f"{pairs('*')}.relu().sum(-1)", f"{pairs('-')}.sum(-1)"
-    w.line(f"scores = {w.vary('reduction', w.spell('product', **ways), *wrong)}")
+    small = not w.choices["large"]
+    w.line(f"scores = {w.vary('reduction', w.spell('product', **ways), *wrong * small)}")
     w.leak("scores * 1")
     w.line("scores = scores.to(WIDE)" * w.choose("widened scores", False, True))
     if place == "tensor":

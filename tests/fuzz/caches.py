@@ -20,16 +20,22 @@ def subscript(axes, **indices):
 class Caches:
     """One cache for each entry of `features`, sharing a layout, a table and a number format."""
 
-    def __init__(self, w, heads, features, dense=False):
+    def __init__(self, w, heads, features, dense=False, plain=False):
         self.w, self.heads, self.features, self.dense = w, heads, features, dense
-        self.page = 50 if dense else w.choose("page", 16, 16, 8, 1, 3, 12, 32)
+        if plain:
+            w.choices |= {"layout": "pthd", "quantisation": "none", "storage": "separate"}
+        context = w.size("context", (40, 40, 40, 25, 25, 25, 50, 150), (270, 330, 520))
+        pages = (16, 16, 8, 1, 3, 12, 32), (16, 16, 32, 64, 128, 1, 12)
+        self.page = context if dense else w.size("page", *pages)
         self.axes = w.choose("layout", "pthd", "pthd", "phtd", "hptd", "phdt")
         formats = ("fp8 cast", "fp8 per tensor", "fp8 per token", "int8 per token")
-        self.format = w.choose("quantisation", *["none"] * 5, *formats)
+        self.format = w.choose(
+            "quantisation", *["none"] * (16 if w.choices["large"] else 5), *formats
+        )
         self.stored, self.limit = FORMATS.get(self.format.split()[0], ("dtype", None))
         self.fp8, self.per_token = "fp8" in self.format, "per token" in self.format
-        first = w.choose("batch", 3, 3, 2, 1, 6)
-        width = 1 if dense else -(-w.choose("context", 40, 40, 25, 150) // self.page)
+        first = w.size("batch", (3, 3, 3, 2, 2, 1, 6), (1, 2, 3))
+        width = -(-context // self.page)
         w.prepare(f"batch, width = ({first}, {first + 2})[size], {width} + {int(not dense)} * size")
         w.prepare(f"pool, context = batch * width + {0 if dense else 4}, width * {self.page}")
         # Blocks 0 and -1 belong to no request, so that padding can point at them.
@@ -84,7 +90,7 @@ class Caches:
         w.expect["cache_write"] = 1
         w.argument("slots")
         flat = "pt" in self.axes and self.storage not in ("strided", "in block")
-        ways = ["subscript", "index_put_", "filtered", *(["flat"] if flat else [])]
+        ways = ["subscript", "index_put_", *w.traced("filtered"), *(["flat"] if flat else [])]
         way = w.choose("write", *ways, *(["index_copy_", "scatter_"] * (flat and not self.fp8)))
         slots = w.vary("address", "slots", "slots.flip(0)", "slots.roll(1)")
         lines, kept = [], ""
@@ -97,8 +103,7 @@ class Caches:
             offset = w.vary("address", "slot", "(slot + 1)", "(-slot)")
             lines.append(f"block, offset = slot // {self.page}, {offset} % {self.page}")
         for name, size in self.features.items():
-            w.argument(f"new_{name}", f"torch.randn(len(slots), {self.heads}, {size}).to(dtype)")
-            lines.append(f"row = new_{name}{kept}")
+            lines += self._new_rows(f"new_{name}", f"len(slots), {self.heads}, {size}", kept)
             if self.per_token:
                 over = w.vary("axis", "-1", "(-2, -1)")
                 largest = f"row.float().abs().amax({over}, keepdim=True).clamp(min=1e-4)"
@@ -111,6 +116,19 @@ class Caches:
                 lines.append(f"row = (row.float() / {factor}){rounding}.clamp({limits})")
             lines.append(self._store(way, f"{name}_cache", "row", kept))
         return lines
+
+    def _new_rows(self, name, shape, kept):
+        """Floats, or codes in the low bits of integers that use their whole width."""
+        w = self.w
+        words = ("int32", "int32", "int64", "int16", "int8", "uint8")
+        word = w.choose("new rows", *["float"] * 6, *words * (w.choices["family"] == "write"))
+        if word == "float":
+            w.argument(name, f"torch.randn({shape}).to(dtype)")
+            return [f"row = {name}{kept}"]
+        least = f"torch.iinfo(torch.{word}).min"
+        w.argument(name, f"torch.empty({shape}, dtype=torch.{word}).random_({least}, None)")
+        code = w.spell("code", masked="word & 15", remainder="word % 16", whole="word")
+        return [f"word = {name}{kept}", f"code = {code}", "row = code.to(WIDE) / 4"]
 
     def _store(self, way, cache, value, kept):
         w, value = self.w, f"{value}.to({cache}.dtype)"

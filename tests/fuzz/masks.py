@@ -1,7 +1,7 @@
 """Ways to say which keys a query sees, and to hide the others."""
 
 COMPUTED = ("causal", "length", "window", "window and first", "chunked", "none")
-LOADED = ("left padded", "input", "tril buffer", "lengths from mask")
+LOADED = ("left padded", "input", "tril buffer", "lengths from mask", "tree", "documents")
 
 
 def _below(w, key, limit):
@@ -47,6 +47,15 @@ def define_keep(w, queries, kinds):
     if kind == "left padded":
         w.argument("starts", "(torch.rand(len(lens)) * lens).long()")
         keep += f" & (n {w.vary('comparison', '>=', '>', '==')} starts.view(-1, 1, 1, 1))"
+    elif kind == "tree":
+        w.argument("tree", f"torch.rand(len(lens), 1, {queries}, {queries}) < 0.6")
+        w.line(f"node = n - length + {queries}")
+        column = f"node.clamp(0, {queries - 1}).long().expand(-1, 1, {queries}, -1)"
+        keep += f" & ((node {w.vary('comparison', '<', '<=')} 0) | tree.gather(3, {column}))"
+    elif kind == "documents":
+        w.argument("documents", "(torch.rand(len(lens), context) < 0.1).cumsum(1)")
+        mine = "documents.gather(1, own.flatten(1).long().clamp(min=0))[:, None, :, None]"
+        keep += f" & (documents[:, None, None] {w.vary('comparison', '==', '<=')} {mine})"
     elif kind in ("window", "window and first", "chunked"):
         span = w.choose("window", 9, 1, 16, 17, 33)
         near = _below(w, "(own - n)", span)

@@ -1,37 +1,53 @@
 """Runs a program compiled, eagerly and in float64, and gives a verdict."""
 
+import contextlib
+import functools
 import linecache
+import re
+import traceback
 import types
 import warnings
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
-import harness
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from compile_paged import Report, backend
-from compile_paged.options import parse
+from . import data, liberties
+from .routes import ROUTES
 
 FLOOR = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-ARTEFACT = 0.05
+ARTEFACT, FILL = 0.05, 5e3
+REFUSALS = (
+    RuntimeError,
+    IndexError,
+    TypeError,
+    ValueError,
+    NameError,
+    ArithmeticError,
+    AttributeError,
+)
 
 
 @dataclass(frozen=True)
 class Setting:
     target: str = "reference"
     device: str = "cpu"
-    inductor: bool = False
+    route: str | None = None  # instead of the program's own
 
 
 class Verdict(NamedTuple):
     """`label` is ok, UNFUSED, WRONG or CRASH; or, with no fault of ours, `invalid` if eager refuses
-    the program, and `torch` if `aot_eager` fails on it too."""
+    the program, and `torch` if it fails in the same way without our passes. The `cause` of an ok
+    names the liberties that it needed."""
 
     label: str
     cause: str = ""
     fused: bool = False
+    ran: tuple = ()  # the kind and target of each step
 
 
 class Mismatch(Exception):
@@ -45,24 +61,62 @@ def load(source):
     return case
 
 
-def arguments(case, size, device, exact=False):
-    torch.manual_seed(size)
-    args = case.inputs(size, device, case.DTYPE)
-    if exact:
-        return [x.double() if getattr(x, "dtype", None) in FLOOR else x for x in args]
-    return args
-
-
-def exactly(case, function, size, device):
-    case.WIDE = torch.float64
-    try:
-        return function(*arguments(case, size, device, exact=True))
-    finally:
-        case.WIDE = torch.float32
-
-
 def tensors(tree):
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class Trial:
+    """One call of one program, which can be run any number of times on fresh arguments."""
+
+    def __init__(self, case, call, device):
+        self.case, self.call, self.device = case, call, device
+        self.values = data.draw(case, call)
+
+    def run(self, function, values=None, exact=False):
+        """(its result, the storages of its arguments afterwards)."""
+        args, pools = data.place(values or self.values, self.call, self.device, exact)
+        return function(*args), pools
+
+    def eager(self, values=None):
+        return self.run(self.case.fn, values)
+
+    def exact(self, function, values=None):
+        case, usual = self.case, (self.case.WIDE, self.case.HALF)
+        case.WIDE = case.HALF = torch.float64
+        try:
+            return self.run(function, values, exact=True)[0]
+        finally:
+            case.WIDE, case.HALF = usual
+
+    def comparable(self, got, values=None, eager=None):
+        """For each output: ours, eager's and the exact one."""
+        results = got, (eager or self.eager(values))[0], self.exact(self.case.fn, values)
+        if hasattr(self.case, "score"):
+            logits = self.exact(self.case.score, values)
+            results = [ranked(result, logits) for result in results]
+        return list(zip(*map(tensors, results), strict=True))
+
+
+@torch.no_grad()
+def runs(case, call):
+    """Whether eager takes the call. This is on the CPU, where a bad index does no lasting harm."""
+    try:
+        Trial(case, call, "cpu").eager()
+    except REFUSALS:
+        return False
+    return True
+
+
+def is_specified(case, call):
+    """Whether no write names a slot twice, and float64 gives results to compare with."""
+    trial = Trial(case, call, "cpu")
+    with liberties.Repeats() as repeats:
+        result = trial.eager()[0]
+    try:
+        pairs = zip(tensors(result), tensors(trial.exact(case.fn)), strict=True)
+        return not repeats.found and all(a.shape == b.shape for a, b in pairs)
+    except REFUSALS:
+        return False
 
 
 def check_layout(got, want):
@@ -73,35 +127,46 @@ def check_layout(got, want):
         raise Mismatch("strides", f"{got.stride()} for {want.stride()}")
 
 
-def check_bits(got, want, what):
-    got, want = (x.flatten().clone(memory_format=torch.contiguous_format) for x in (got, want))
-    if count := (got.view(torch.uint8) != want.view(torch.uint8)).sum().item():
-        raise Mismatch(what, f"{count} bytes differ")
+def sharing(result, pools):
+    """For each output, the first of the arguments' storages or of the outputs that it lies in."""
+    places = [x.untyped_storage().data_ptr() for x in (*pools, *tensors(result)) if x.numel()]
+    return [places.index(place) for place in places]
 
 
-def check_values(got, eager, exact, dtype):
-    """Our error against float64 is within three times eager's, plus a floor."""
+def differing_bits(got, want, any_nan=False):
+    """Eager's own kernels disagree on which NaN a conversion gives, hence `any_nan`."""
+    raw = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[want.itemsize]
+    differing = got.view(raw) != want.view(raw)
+    return differing & ~(got.isnan() & want.isnan()) if any_nan and differing.any() else differing
+
+
+def wrong_elements(got, eager, exact, dtype):
+    """Where our error against float64 is not within three times eager's, plus a floor."""
     if eager.dtype not in FLOOR:
-        return check_bits(got, eager, "exact output")
+        return differing_bits(got, eager, any_nan=True)
     floor = max(FLOOR[dtype], FLOOR[eager.dtype])
     got, eager, exact = got.double(), eager.double(), exact.double()
     # Fills are compared by proportion, so that they do not set the scale for ordinary values.
-    plain = eager.abs() < 5e3
-    got = got.where(~(got.isinf() & eager.isnan()), eager)  # a skipped slot times infinity
-    if not torch.allclose(got[~plain], eager[~plain], rtol=4 * floor, equal_nan=True):
-        raise Mismatch("NaN, infinity or fill", "eager has one where we have another value")
+    plain = eager.abs() < FILL
+    unlike = ~torch.isclose(got, eager, rtol=4 * floor, equal_nan=True)
     if not plain.any():
-        return None
-    got, eager, exact = got[plain], eager[plain], exact[plain]
-    scale = max(eager.abs().max().item(), 1)
+        return unlike
+    scale = max(eager[plain].abs().max().item(), 1)
     # Far from float64, eager's value is made by its rounding, as in a row that is masked
     # throughout by an added fill. That value is then the one to give.
     truth = torch.where((eager - exact).abs() < ARTEFACT * scale, exact, eager)
-    error, allowed = (got - truth).abs().max(), 3 * (eager - truth).abs().max() + floor * scale
-    if not error <= allowed:
-        kind = "values" if error.isfinite() else "NaN or infinity of our own"
-        raise Mismatch(kind, f"error {error:.3g}, allowed {allowed:.3g}")
-    return None
+    allowed = 3 * (eager - truth)[plain].abs().max() + floor * scale
+    return torch.where(plain, ~((got - truth).abs() <= allowed), unlike)
+
+
+def _wrong_among_huge(got, eager, exact, dtype):
+    """The same measure for the elements that `wrong_elements` takes for fills."""
+    if eager.dtype not in FLOOR:
+        return differing_bits(got, eager)
+    huge = (eager.abs() >= FILL) & eager.isfinite()
+    scale = eager.abs().where(huge, 1).max().double() if huge.any() else 1
+    got, eager, exact = (x.where(huge, 0) / scale for x in (got, eager, exact))
+    return ~huge | wrong_elements(got, eager, exact, dtype)
 
 
 def ranked(result, logits):
@@ -121,72 +186,126 @@ def ranked(result, logits):
     return chosen, rest, result.get("logits")
 
 
-def check(case, compiled, size, device):
-    args, eager_args = arguments(case, size, device), arguments(case, size, device)
-    results = compiled(*args), case.fn(*eager_args), exactly(case, case.fn, size, device)
-    for got, want in zip(tensors(args), tensors(eager_args), strict=True):
-        check_bits(got, want, "an argument's contents")
-    for got, want in zip(tensors(results[0]), tensors(results[1]), strict=True):
-        check_layout(got, want)
-    if hasattr(case, "score"):
-        logits = exactly(case, case.score, size, device)
-        results = [ranked(result, logits) for result in results]
-    for triple in zip(*map(tensors, results), strict=True):
-        check_values(*triple, case.DTYPE)
+def _readings(trial, got, triples):
+    """Each liberty, with the elements of each output that it does not account for."""
+    wrong = functools.partial(wrong_elements, dtype=trial.case.DTYPE)
+
+    def unrounded(triples):
+        return [wrong(x, exact.to(x.dtype), exact) for x, _, exact in triples]
+
+    yield "rounding", unrounded(triples)
+    if trial.call.values == "huge":
+        yield "rounding", [_wrong_among_huge(*triple, trial.case.DTYPE) for triple in triples]
+    with sdpa_kernel(SDPBackend.MATH), liberties.Skipping():
+        skipped = trial.comparable(got)
+    yield "skipping", [wrong(*triple) for triple in skipped]
+    yield "skipping", unrounded(skipped)
+    if trial.call.values == "extreme":
+        widened = trial.comparable(got, liberties.widened(trial.values, data.names(trial.case)))
+        yield "int32", [wrong(x, eager.to(x.dtype), exact) for x, eager, exact in widened]
+    for seed in range(8):
+        moved = trial.comparable(got, liberties.nudged(trial.values, seed))
+        noise = [(a[1].double() - b[1].double()).abs() for a, b in zip(moved, triples, strict=True)]
+        errors = [(x.double() - eager.double()).abs() for x, eager, _ in triples]
+        yield "conditioning", [~(e <= 3 * n) for e, n in zip(errors, noise, strict=True)]
 
 
-def sizes(case):
-    return (0, 1) if case.DYNAMIC else (0,)
+def check(case, compiled, call, device):
+    """Raises a `Mismatch`, or returns the liberties that the result needs."""
+    trial, is_hostile = Trial(case, call, device), case.EDITED or call.values != "plain"
+    eager, (got, pools) = trial.eager(), trial.run(compiled)
+    for ours, theirs in zip(pools, eager[1], strict=True):
+        if (wrong := differing_bits(ours, theirs, any_nan=is_hostile)).any():
+            raise Mismatch("an argument's contents", _example(wrong, ours, theirs))
+    pairs = list(zip(tensors(got), tensors(eager[0]), strict=True))
+    for ours, theirs in pairs:
+        check_layout(ours, theirs)
+    if sharing(got, pools) != sharing(*eager):
+        raise Mismatch("aliasing", f"{sharing(got, pools)} for {sharing(*eager)}")
+    # What is within the floor of eager is within the whole allowance, so float64 can be spared.
+    is_close = not any(wrong_elements(a, b, b, case.DTYPE).any() for a, b in pairs)
+    return set() if is_close else _check_values(trial, got, eager, is_hostile)
 
 
-def failure(case, compiled, device):
-    torch.compiler.reset()
-    try:
-        for size in sizes(case):
-            check(case, compiled, size, device)
-    except Mismatch as error:
-        return Verdict("WRONG", ": ".join(error.args))
-    except Exception as error:
-        return Verdict("CRASH", summary(error))
-    return None
+def _check_values(trial, got, eager, is_hostile):
+    case, needed = trial.case, set()
+    triples = trial.comparable(got, eager=eager)
+    left = [wrong_elements(*triple, case.DTYPE) for triple in triples]
+    if any(x.any() for x in left) and is_hostile:
+        for name, unexplained in _readings(trial, got, triples):
+            needed |= {name for a, b in zip(left, unexplained, strict=True) if (a & ~b).any()}
+            left = [a & b for a, b in zip(left, unexplained, strict=True)]
+            if not any(x.any() for x in left):
+                break
+    for wrong, (ours, theirs, _) in zip(left, triples, strict=True):
+        if wrong.any():
+            finite = [bool(x.double()[wrong].isfinite().all()) for x in (ours, theirs)]
+            kind = "values" if all(finite) else f"not finite {'in eager' if finite[0] else 'here'}"
+            raise Mismatch(kind, _example(wrong, ours, theirs))
+    return needed
+
+
+def _example(wrong, got, want):
+    first = ", for ".join(f"{x.double()[wrong][0].item():.9g}" for x in (got, want))
+    return f"{wrong.sum()} of {wrong.numel()} elements, as {first}"
 
 
 def summary(error):
     error = getattr(error, "inner_exception", error)
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    frames = traceback.extract_tb(error.__traceback__)
+    last = next((x for x in reversed(frames) if "compile_paged/" in x.filename), frames[-1])
+    place = f"{Path(last.filename).name}:{last.lineno}"
+    return f"{type(error).__name__} at {place}: {' '.join(str(error).split())[:300]}"
 
 
-def with_inductor(fn, *, target, **shapes):
-    """As `harness.fused`, through the whole backend. Its warning of a bug becomes a crash."""
-    report, options = Report(), parse(None, {"target": target})
-
-    def record(gm, inputs):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "backend 'paged'")
-            run, done = backend.build(gm, inputs, options)
-        report.matches += done.report.matches
-        report.misses += done.report.misses
-        return run
-
-    return torch.compile(fn, backend=record, **shapes), report
+def attempt(case, compiled, calls, device):
+    """Calls that eager refuses, or whose result it leaves open, are passed over."""
+    needed, compared = set(), False
+    for call in calls:
+        if device != "cpu" and not runs(case, call):
+            continue
+        try:
+            needed |= check(case, compiled, call, device)
+            compared = True
+        except Exception as error:
+            if not (runs(case, call) and is_specified(case, call)):
+                continue
+            if isinstance(error, Mismatch):
+                return Verdict("WRONG", f"{error.args[0]} on {call.values} data: {error.args[1]}")
+            return Verdict("CRASH", summary(error))
+    return Verdict("ok", ", ".join(sorted(needed))) if compared else Verdict("invalid")
 
 
 @torch.no_grad()
 def judge(source, setting):
-    case = load(source)
-    try:
-        for size in sizes(case):
-            case.fn(*arguments(case, size, setting.device))
-            exactly(case, case.fn, size, setting.device)
-    except (RuntimeError, IndexError) as error:
-        return Verdict("invalid", summary(error))
+    # On a GPU, cuDNN's SDPA gives arbitrary values for a row with no live key.
+    sdpa = contextlib.nullcontext() if setting.device == "cpu" else sdpa_kernel(SDPBackend.MATH)
+    with sdpa, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "backend 'paged'.* failed")  # it survived a bug
+        return _judge(load(source), setting)
+
+
+def _judge(case, setting):
+    calls = [data.Call(*call) for call in case.CALLS]
+    route = setting.route or case.ROUTE
     shapes = {"dynamic": case.DYNAMIC, "fullgraph": True}
-    compiler = with_inductor if setting.inductor else harness.fused
-    compiled, report = compiler(case.fn, target=setting.target, **shapes)
-    if verdict := failure(case, compiled, setting.device):
-        stock = failure(case, torch.compile(case.fn, backend="aot_eager", **shapes), setting.device)
-        return Verdict("torch", stock.cause) if stock == verdict else verdict
-    if short := Counter(case.EXPECT) - Counter(match.kind for match in report.matches):
+    if route != "recorded":
+        torch.compiler.reset()
+    compiled, report = ROUTES[route](case.fn, target=setting.target, **shapes)
+    verdict = attempt(case, compiled, calls, setting.device)._replace(fused=bool(report.matches))
+    if verdict.label != "ok" and route != "recorded":
+        torch.compiler.reset()
+        stock = "aot_eager" if (verdict.label, route) == ("CRASH", "inductor") else "eager"
+        theirs = attempt(
+            case, torch.compile(case.fn, backend=stock, **shapes), calls, setting.device
+        )
+        is_same = (
+            len({(x.label, re.sub(r" at \S+:", ":", x.cause)) for x in (theirs, verdict)}) == 1
+        )
+        return Verdict("torch", theirs.cause) if is_same else verdict
+    short = Counter(case.EXPECT) - Counter(match.kind for match in report.matches)
+    if verdict.label == "ok" and short:
         reasons = "; ".join(sorted({miss.reason for miss in report.misses})) or "no reason given"
-        return Verdict("UNFUSED", f"{', '.join(short)}: {reasons}")
-    return Verdict("ok", fused=bool(report.matches))
+        return verdict._replace(label="UNFUSED", cause=f"{', '.join(short)}: {reasons}")
+    return verdict

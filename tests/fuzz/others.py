@@ -1,11 +1,11 @@
-"""Programs for the indexer, sparse attention, and writes and block copies on their own."""
+"""Programs for the indexer, sparse attention, MLA's expansion, and writes and block copies."""
 
 from . import masks
 from .caches import Caches, permute, subscript
 
 
 def indexer(w):
-    dim, heads = w.choose("head size", 32, 64, 24), w.choose("index heads", 8, 1, 3, 32)
+    dim, heads = w.size("head size", (32, 64, 24), (64, 128)), w.choose("index heads", 8, 1, 3, 32)
     caches = Caches(w, 1, {"k": dim}, dense=w.choose("form", *["batched"] * 3, "dense") == "dense")
     queries = w.choose("queries", 1, 1, 2, 5)
     caches.requests(queries)
@@ -80,6 +80,26 @@ def sparse(w):
     values = w.vary("address", ":32", "16:")
     w.line(f"return scores.softmax({w.vary('axis', -1, 1)}) @ k[..., {values}]")
     w.expect["attention"] = 1
+
+
+def expand(w):
+    """Keys and values from MLA's latent rows."""
+    rank, rope, own = w.size("latent", ((32, 16, 16), (24, 8, 12)), ((512, 64, 128), (128, 64, 64)))
+    caches, heads = Caches(w, 1, {"c": rank + rope}), w.choose("group", 4, 1, 3)
+    caches.requests(1)
+    w.choose("table", "full")
+    caches.pad_table()
+    w.argument("weight", f"(torch.randn({heads * 2 * own}, {rank}) / {rank} ** 0.5).to(dtype)")
+    caches.define_fetch()
+    w.line(f"rows = ({caches.read('c', 'weight.dtype')}).flatten(0, 2)")
+    w.intrude("input changed", "c_cache.zero_()", "weight.neg_()")
+    w.line(f"latent = rows[:, {w.vary('address', f':{rank}', f'{rope}:')}]")
+    product = w.spell("product", linear="F.linear(latent, weight)", matmul="latent @ weight.T")
+    w.line(f"k, v = ({product}).view(-1, {heads}, {2 * own}).chunk(2, -1)")
+    w.leak("latent", "k.sum(0)")
+    w.line(f"k = torch.cat([k, rows[:, None, {rank}:].expand(-1, {heads}, -1)], -1)")
+    w.line("return k, v.contiguous()")
+    w.expect["mla_expand"] = 1
 
 
 def write(w):

@@ -4,7 +4,9 @@ import contextlib
 import re
 import textwrap
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from .data import Call
 
 CASE = '''"""{title}"""
 
@@ -13,29 +15,60 @@ import torch.nn.functional as F
 
 EXPECT = {expect}
 DTYPE, DYNAMIC, FULLGRAPH = torch.{dtype}, {dynamic}, True
-WIDE = torch.float32  # float64 when the exact result is wanted
-
-
-{functions}
+WIDE, HALF = torch.float32, torch.float16  # float64 when the exact result is wanted
+ROUTE, EDITED = "{route}", {edited}
 
 
 def inputs(size, device, dtype):
     with torch.device(device):
 {setup}
     return ({names},)
+
+
+{functions}
+
+
+# Size, values, views, and the seeds of the last two.
+CALLS = [{calls}
+]
 '''
 
 
 @dataclass(frozen=True)
 class Program:
-    """`source` is a corpus case. A mutant names its `mutation`, and expects no fusion."""
+    """`function` is the text of the one to edit, and `rest` of any that calls it."""
 
-    source: str
-    choices: dict = field(default_factory=dict)
-    mutation: str | None = None
+    function: str
+    original: str  # `function` before any edit
+    rest: str
+    setup: str
+    names: str
+    choices: dict
+    expect: dict
+    near_miss: str | None = None
+    edits: tuple = ()
+    calls: tuple = (Call(),)
 
-    def __repr__(self):
-        return f"\n{self.source}"
+    @property
+    def sort(self):
+        return "edited" if self.edits else "near miss" if self.near_miss else "unchanged"
+
+    @property
+    def source(self):
+        """A corpus case. Only an unchanged program, on views of its own, is expected to fuse."""
+        change = ", ".join(self.edits) or self.near_miss
+        title = f"{self.sort.capitalize()}: {change}." if change else "Unchanged."
+        summary = ", ".join(f"{name}={value}" for name, value in self.choices.items())
+        return CASE.format(
+            title=f"{title}\n\n{textwrap.fill(summary, 96)}",
+            expect={} if change or self.calls[0].views != "own" else self.expect,
+            edited=bool(self.edits),
+            calls="".join(f"\n    {tuple(call)}," for call in self.calls),
+            functions=self.function + self.rest,
+            setup=self.setup,
+            names=self.names,
+            **{name: self.choices[name] for name in ("dtype", "dynamic", "route")},
+        )
 
 
 class Writer:
@@ -49,10 +82,17 @@ class Writer:
         self.ending = ""  # if set, the body is `score`, and this is the rest of `fn`
 
     def choose(self, name, *options):
-        """Failures shrink towards the first option. Repeating an option makes it likelier."""
+        """Repeating an option makes it likelier."""
         if name not in self.choices:
             self.choices[name] = self.pick(options)
         return self.choices[name]
+
+    def size(self, name, small, large):
+        return self.choose(name, *(large if self.choices["large"] else small))
+
+    def traced(self, *options):
+        """Options with shapes or numbers that depend on data, which only Dynamo can follow."""
+        return options * (self.choices["route"] != "recorded")
 
     def spell(self, name, **spellings):
         return spellings[self.choose(name, *spellings)]
@@ -94,19 +134,15 @@ class Writer:
         names, body = ", ".join(self.arguments), "\n".join(self.body)
         if "extra.append" in body:
             body = "    extra = []\n" + re.sub(r"^(    return .*)", r"\1, extra", body, flags=re.M)
-        functions = f"def {'score' if self.ending else 'fn'}({names}):\n{body}"
-        if self.ending:
-            functions += f"\n\n\ndef fn(*args):\n{textwrap.indent(self.ending, '    ')}"
-        mutation = self.mutation and self.mutation[0]
-        title = f"Near miss: {mutation}." if mutation else "Must fuse."
-        summary = ", ".join(f"{name}={value}" for name, value in self.choices.items())
-        source = CASE.format(
-            title=textwrap.fill(f"{title} {summary}", 96),
-            expect={} if mutation else dict(self.expect),
-            dtype=self.choices["dtype"],
-            dynamic=self.choices["dynamic"],
-            functions=functions,
+        ending = f"\n\n\ndef fn(*args):\n{textwrap.indent(self.ending, '    ')}"
+        function = f"def {'score' if self.ending else 'fn'}({names}):\n{body}"
+        return Program(
+            function=function,
+            original=function,
+            rest=ending if self.ending else "",
             setup=textwrap.indent("\n".join(self.preparation), " " * 8),
             names=names,
+            choices=self.choices,
+            expect=dict(self.expect),
+            near_miss=self.mutation and self.mutation[0],
         )
-        return Program(source, self.choices, mutation)
