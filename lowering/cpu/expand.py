@@ -11,10 +11,11 @@ from compile_paged.lowering.cpu.sources import Sources
 
 
 def generate(step: spec.Expand) -> Code:
-    code = Code("vectors.h", "jobs.h", exact=True)
+    code = Code("unpacking.h", "jobs.h", exact=True)
     sources = Sources(step.rows, (), [(step.row, step.axis, False)])
     sources.write(code, lambda: None)
-    rows = operands.keyed(code, lambda: None, sources, step.axis, step.row)
+    many = operands.Lines(0, False)
+    rows = operands.keyed(code, lambda: None, sources, step.axis, step.row, many)
     products = [_product(code, step, product, rows) for product in step.products]
     copies = scatter.write(code, spec.Nest(step.rows, step.copies)) if step.copies else []
     with code.entry():

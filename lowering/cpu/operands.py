@@ -2,21 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, Expr, find, holds
+from compile_paged.ir.expr import FLOAT, TRUE, Expr, find, holds
 from compile_paged.lowering.cpu import columns, fields, toolchain, vectors
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cpu.sources import Sources
 
+_IN_PLACE = {torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16"}
+_FEW = 8  # with more lines, it pays to unpack a key once and keep it
+_MOST_VECTORS = 32  # of a row that is unpacked in registers: each is more code to compile
 _IRREGULAR = (
     "too few elements of a key or value are decoded alike to share a vector, so they are decoded"
     " one by one; use one formula for the whole head, with any constants that differ in a tensor"
 )
+
+
+class Lines(NamedTuple):
+    """How many query lines meet each key."""
+
+    fewest: int  # in a typical tile, such as a decode's; 0 if that is not known to be few
+    fixed: bool  # whether no tile has more
+
+    @staticmethod
+    def of(rows: Sequence[Expr], always: Sequence[Expr]) -> Lines:
+        """`always` are those of the `rows` that no bound can part."""
+        for count, fixed in ((scalar.count(rows), True), (scalar.count(always), False)):
+            if count.op == "const" and count.attr <= _FEW:
+                return Lines(count.attr, fixed)
+        return Lines(0, False)
 
 
 def narrow(dtype: torch.dtype) -> int:
@@ -70,51 +90,88 @@ def queries(
 
 
 def keyed(
-    code: Code, bind_tile: Callable[[], None], sources: Sources, axis: Expr, e: Expr
+    code: Code,
+    bind_tile: Callable[[], None],
+    sources: Sources,
+    axis: Expr,
+    e: Expr,
+    lines: Lines,
+    products: Collection[str] = ("dot",),
 ) -> Callable[[], str]:
     """Prints the reader. The result prints its `Operand`, once the entry point is open."""
     width, lanes = axis.extent, toolchain.lanes()
     whole = width.op == "const" and width.attr > 0 and width.attr % (2 * lanes) == 0
-    if whole and e in sources.each and sources.each[e].along is axis and e.dtype in vectors.STORAGE:
+    if whole and e in sources.each and sources.each[e].along is axis and e.dtype in _IN_PLACE:
         where = f"{list(sources.each).index(e)}, {sources.shift_of(e)}"
-        return lambda: f"{{{width.attr}, {vectors.STORAGE[e.dtype]}, {where}}}"
+        return lambda: f"{{{width.attr}, {_IN_PLACE[e.dtype]}, {where}}}"
 
-    name = code.name("compute")
-    with code.function(name, "const Tile& tile, const Keys& keys, float* out, i64 pitch"):
+    e = sources.located(e)
+    unchecked, safe = _without_checks(e, axis)
+    found = fields.vectors(unchecked, axis, sources.tile, lanes)
+    if found is None:
+        if width.op == "const":
+            code.cautions.add(_IRREGULAR)
+        name = _plain(code, bind_tile, sources, axis, e)
+        return lambda: f"{{{code.value(width)}, COMPUTED, 0, 0, {name}}}"
+
+    name = code.name("Rows")
+    with _rows(code, name, found):
         bind_tile()
-        order = _compute(code, sources, axis, sources.located(e), lanes)
+        if safe is not TRUE:
+            with code.when(scalar.negate(safe)), code.count("0", "keys.count") as j:
+                sources.bind(code, j)
+                with code.loops([axis], e):
+                    code.hoist(*find("index", e))
+        code.hoist(unchecked)
+        row = vectors.Row(code, found, lanes)
+        code.line("const i64* const shifts = keys.shifts;")
+        with code.block("loop([&](i64 j, auto use) INLINED", ");"):
+            sources.bind(code, "j", "shifts")
+            row.write()
+
+    order = [d for vector in found for d in vector.elements]
+    few = lines.fewest if len(found) * lanes == width.attr and len(found) <= _MOST_VECTORS else 0
+    compute = "nullptr" if few and lines.fixed else f"unpack_rows<{name}>"
+    fused = [
+        f"unpack_and_{p}<{name}, {few}>" if few and p in products else "nullptr"
+        for p in ("dot", "mix")
+    ]
 
     def struct() -> str:
         places = code.array("static u16", map(str, order if order != sorted(order) else ()))
-        return f"{{{code.value(width)}, COMPUTED, 0, 0, {name}, {places}}}"
+        own = f"{compute}, {places}, {row.gain}, {few}, {', '.join(fused)}"
+        return f"{{{width.attr}, COMPUTED, 0, 0, {own}}}"
 
     return struct
 
 
-def _compute(code: Code, sources: Sources, axis: Expr, e: Expr, lanes: int) -> list[int]:
-    """Gives the order of the elements."""
-
-    @contextmanager
-    def each_key(e: Expr) -> Iterator[str]:
+def _plain(code: Code, bind_tile: Callable[[], None], sources: Sources, axis: Expr, e: Expr) -> str:
+    name = code.name("compute")
+    with code.function(name, "const Tile& tile, const Keys& keys, float* out, i64 pitch"):
+        bind_tile()
         code.hoist(e)
         with code.count("0", "keys.count") as j:
             sources.bind(code, j)
-            yield _row(code, j)
+            _fill(code, _row(code, j), axis, e)
+    return name
 
-    unchecked, safe = _without_checks(e, axis)
-    found = fields.vectors(unchecked, axis, frozenset(v for v in e.free if code.bound([v])), lanes)
-    if found is None and axis.extent.op == "const":
-        code.cautions.add(_IRREGULAR)
-    if found is None or scalar.conjuncts(safe):
-        needed = scalar.negate(safe) if found else scalar.all_of()
-        with code.when(needed), each_key(e) as row:
-            _fill(code, row, axis, e)
-    if found is None:
-        return []
-    printer = vectors.Row(code, found, lanes)
-    with each_key(unchecked) as row:
-        printer.write(row)
-    return [d for vector in found for d in vector.elements]
+
+@contextmanager
+def _rows(code: Code, name: str, found: Sequence[fields.Vector]) -> Iterator[None]:
+    """A `Rows` of unpacking.h, with the body of its function open."""
+    streams = {field.stream for vector in found for field, _ in vector.fields.values()}
+    width = sum(len(vector.elements) for vector in found)
+    size = min(sum(len(set(s.offsets)) * s.dtype.itemsize for s in streams), 2 * width)
+    places = itertools.accumulate((len(vector.elements) for vector in found), initial=0)
+    code.line("")
+    with code.block(f"struct {name}", ";"):
+        code.line(f"static constexpr i64 VECTORS = {len(found)}, BYTES = {size};")
+        code.line(f"static constexpr i64 PLACES[] = {{{', '.join(map(str, places))}}};")
+        code.line("template <class Loop>")
+        with code.block(
+            "INLINE void each(Call& call, const Tile& tile, const Keys& keys, Loop loop)"
+        ):
+            yield
 
 
 def _without_checks(e: Expr, axis: Expr) -> tuple[Expr, Expr]:

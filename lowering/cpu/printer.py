@@ -37,6 +37,12 @@ class Code(Printer):
             self._known[variables[0]] = flat
 
     @contextmanager
+    def block(self, head: str, tail: str = "") -> Iterator[None]:
+        with super().block(head):
+            yield
+        self._lines[-1] += tail
+
+    @contextmanager
     def function(self, name: str, parameters: str) -> Iterator[None]:
         self.line("")
         with self.block(f"static void {name}(Call& call, {parameters})"):

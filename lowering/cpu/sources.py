@@ -18,6 +18,9 @@ from compile_paged.lowering.cxx.printer import outermost
 _SPARSEST = 32  # a stretch is fetched ahead if one in this many of its elements is read
 
 
+Read = tuple[Expr, Expr | None, bool]  # an expression, its axis, and whether only values need it
+
+
 class Source(NamedTuple):
     shift: Expr  # in elements, as are the next two
     origin: Expr
@@ -26,15 +29,10 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """`reads` are (expression, its axis, whether only the values need it), early ones first."""
+    """The loads in `reads` that depend on the `key`. What only values need comes last."""
 
-    def __init__(
-        self,
-        key: Sequence[Expr],
-        tile: Iterable[Expr],
-        reads: Iterable[tuple[Expr, Expr | None, bool]],
-    ) -> None:
-        self._key, self._tile = key, frozenset(tile)
+    def __init__(self, key: Sequence[Expr], tile: Iterable[Expr], reads: Iterable[Read]) -> None:
+        self._key, self.tile = key, frozenset(tile)
         self.each: dict[Expr, Source] = {}
         for e, axis, late in reads:
             self._gather(e, axis, late)
@@ -54,8 +52,8 @@ class Sources:
         fixed = {m: c for m, c in algebra.terms(rest).items() if not find("index", *m)}
         origin = algebra.partition(algebra.from_terms(fixed), self._key)[1]
         shift = algebra.sub(rest, origin)
-        apart = along.free <= {axis} and buffer.free | origin.free <= self._tile
-        if not apart or not shift.free <= {*self._tile, *self._key}:
+        apart = along.free <= {axis} and buffer.free | origin.free <= self.tile
+        if not apart or not shift.free <= {*self.tile, *self._key}:
             return None
         return Source(shift, origin, along, late)
 
@@ -79,12 +77,12 @@ class Sources:
 
         return scalar.transform(rule)(e)
 
-    def bind(self, code: Code, j: str) -> None:
+    def bind(self, code: Code, j: str, shifts: str = "keys.shifts") -> None:
         """Takes up the `j`th of the keys in hand."""
         code.unflatten(self._key, f"keys.key[{j}]")
         for x in self.each:
             if not code.bound([self._slot(x)]):
-                shift = f"keys.shifts[{self.shift_of(x)} * KEYS + {j}]"
+                shift = f"{shifts}[{self.shift_of(x)} * KEYS + {j}]"
                 code.bind(self._slot(x), f"{shift} >> {x.dtype.itemsize.bit_length() - 1}")
 
     def _stretch(self, x: Expr) -> tuple[Expr, Expr]:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
 from compile_paged.lowering.cpu import masks, operands
 from compile_paged.lowering.cpu.printer import Code
-from compile_paged.lowering.cpu.sources import Sources
+from compile_paged.lowering.cpu.sources import Read, Sources
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import outermost
 
@@ -21,10 +21,10 @@ class _Tiles:
     """Prints what both kinds have in common: bounds, the mask and the operands of the dots."""
 
     def __init__(
-        self, step: spec.Tiled, head: Expr | None, reads: Sequence[tuple[Expr, Expr | None, bool]]
+        self, step: spec.Tiled, head: Expr | None, reads: Sequence[Read], shared: int = -1
     ) -> None:
-        """`reads` are those of the `Sources`, apart from the dots' keys."""
-        self.step, self.head, self.code = step, head, Code("vectors.h", exact=False)
+        """`reads` are the `Sources` other than the keys. Dot `shared` gives the values too."""
+        self.step, self.head, self.code = step, head, Code("unpacking.h", exact=False)
         keys = [(dot.k, dot.axis, False) for dot in step.dots]
         self.sources = Sources([step.key], (*step.batch, spec.RUN_VALUE), [*keys, *reads])
         token = step.runs.token if step.runs else None
@@ -38,13 +38,20 @@ class _Tiles:
         self._bounds()
         if step.live is not TRUE:
             self._live()
+        heads = [head] if head else []
+        self.lines = operands.Lines.of([*self.rows, *heads], [*self.alike, *heads])
         self.dots = [
             (
                 operands.queries(self.code, self.bind_tile, self.rows, head, dot.axis, dot.q),
-                operands.keyed(self.code, self.bind_tile, self.sources, dot.axis, dot.k),
+                self.keyed(dot.axis, dot.k, ("dot", "mix") if i == shared else ("dot",)),
             )
-            for dot in step.dots
+            for i, dot in enumerate(step.dots)
         ]
+
+    def keyed(self, axis: Expr, e: Expr, products: Sequence[str]) -> Callable[[], str]:
+        return operands.keyed(
+            self.code, self.bind_tile, self.sources, axis, e, self.lines, products
+        )
 
     def bind_tile(self) -> None:
         self.code.unflatten(self.batch, "tile.point")
@@ -151,17 +158,16 @@ def _unrounded(step: spec.Attention) -> spec.Attention:
 
 def attention(step: spec.Attention) -> Code:
     step = _unrounded(step)
-    reads = [(e, None, False) for e in (step.score, step.weight, *step.sums)]
-    tiles = _Tiles(
-        step, None, [*reads, *([(step.value, step.feature, True)] if step.value else [])]
-    )
-    code, shared, value = tiles.code, -1, lambda: "{}"
+    reads: list[Read] = [(e, None, False) for e in (step.score, step.weight, *step.sums)]
+    same = (i for i, d in enumerate(step.dots) if d.k is step.value and d.axis is step.feature)
+    shared = next(same, -1)
+    if step.value is not None:
+        reads.append((step.value, step.feature, True))
+    tiles = _Tiles(step, None, reads, shared)
+    code, value = tiles.code, lambda: "{}"
     if step.feature is not None and step.value is not None:
-        same = (i for i, d in enumerate(step.dots) if d.k is step.value and d.axis is step.feature)
-        if (shared := next(same, -1)) >= 0:
-            value = tiles.dots[shared][1]
-        else:
-            value = operands.keyed(code, tiles.bind_tile, tiles.sources, step.feature, step.value)
+        own = shared < 0
+        value = tiles.keyed(step.feature, step.value, ("mix",)) if own else tiles.dots[shared][1]
 
     factors = list(dict.fromkeys(e for e in (step.weight, *step.sums) if e is not scalar.F1))
     weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))

@@ -42,7 +42,9 @@ def _command() -> tuple[str, ...]:
 def lanes() -> int:
     """How many floats a vector holds."""
     names = {line.split()[1] for line in _macros(_command())}
-    return 16 if "__AVX512BW__" in names else 8 if {"__AVX2__", "__F16C__"} <= names else 4
+    return (
+        16 if "__AVX512BW__" in names else 8 if {"__AVX2__", "__F16C__", "__FMA__"} <= names else 4
+    )
 
 
 def _run(command: list[str]) -> str:

@@ -14,10 +14,11 @@ from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import outermost
 
-STORAGE = {
+_STORAGE = {
     **{torch.float32: "FLOAT32", torch.bfloat16: "BFLOAT16", torch.float16: "FLOAT16"},
     **{torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"},
 }
+_E4M3_GAIN = 256  # see load_fp8
 SCATTERED = (
     "a key's or value's elements lie far apart, or are looked up in a large table, so they are"
     " loaded one by one; keep the head dimension contiguous in the cache"
@@ -38,6 +39,13 @@ def _fits(e: Expr) -> bool:
     return inherits or (low >= -(2**31) and high < 2**31)
 
 
+def _scales_with_e4m3(vector: Vector) -> bool:
+    """Whether the shape is its one E4M3 field, or that times something else."""
+    own = [s for s in vector.fields if s.dtype == torch.float8_e4m3fn]
+    factors = vector.shape.args if vector.shape.op == "mul" else (vector.shape,)
+    return len(own) == 1 and [f for f in factors if own[0] in f.free] == own
+
+
 def _list(numbers: Iterable[int]) -> str:
     return ", ".join(map(str, numbers))
 
@@ -48,21 +56,19 @@ class Row:
     def __init__(self, code: Code, vectors: Sequence[Vector], lanes: int) -> None:
         self._code, self._vectors, self._lanes = code, vectors, lanes
         self._named: dict[str, str] = {}  # what the vectors share: words, scales
+        self.gain = _E4M3_GAIN if all(map(_scales_with_e4m3, vectors)) else 1
         tables = dict.fromkeys(f.table for v in vectors for f, _ in v.fields.values() if f.table)
         self._tables = {
             table: code.array("float", [code.value(x) for x in table] * max(lanes // len(table), 1))
             for table in tables
         }
 
-    def write(self, target: str) -> None:
-        place = 0
-        for vector in self._vectors:
+    def write(self) -> None:
+        """Passes each vector, divided by `gain`, to `use`."""
+        for i, vector in enumerate(self._vectors):
             self._known = {s: self._field(*where) for s, where in vector.fields.items()}
             self._slots = frozenset(vector.fields)
-            value = self._value(scalar.cast(vector.shape, FLOAT))
-            size = 4 * len(vector.elements)
-            self._code.line(f"__builtin_memcpy({target} + {place}, &{value}, {size});")
-            place += len(vector.elements)
+            self._code.line(f"use({i}, {self._value(scalar.cast(vector.shape, FLOAT))});")
 
     def _let(self, text: str) -> str:
         if text not in self._named:
@@ -76,8 +82,9 @@ class Row:
         return self._let(f"(const char*)&{element}")
 
     def _field(self, field: Field, at: list[int]) -> str:
+        is_e4m3 = field.dtype == torch.float8_e4m3fn
         if run := self._run(field, at):
-            return run
+            return self._let(f"{run} * {_E4M3_GAIN // self.gain}.f") if is_e4m3 else run
         words, shifts = self._words(field.stream, at)
         down = f"{words} >> Bits{{{_list(shifts)}}}"
         up = f"{words} << Bits{{{_list(32 - field.bits - s for s in shifts)}}}"
@@ -92,11 +99,13 @@ class Row:
         if not field.dtype.is_floating_point:
             return codes
         decoded = formats.decode(f"{codes}[lane]", field.dtype)
-        return self._let(f"each_lane<Vec>([&](int lane) {{ return {decoded}; }})")
+        return self._let(
+            f"each_lane<Vec>([&](int lane) {{ return {decoded}; }})" + f" / {self.gain}.f" * is_e4m3
+        )
 
     def _run(self, field: Field, at: list[int]) -> str | None:
         """Floats that lie side by side."""
-        storage, lanes = STORAGE.get(field.stream.dtype), self._lanes
+        storage, lanes = _STORAGE.get(field.stream.dtype), self._lanes
         if not storage or at != list(range(at[0], at[0] + lanes * field.bits, field.bits)):
             return None
         start, first = self._start(field.stream), at[0] // 8
@@ -107,7 +116,7 @@ class Row:
             second = 1
         if first < second * lanes:
             return None
-        pair = self._let(f"widen_pair<{storage}>({start} + {first - second * lanes})")
+        pair = self._let(f"load_fp8<{storage}>({start} + {first - second * lanes})")
         return f"{pair}.{'ab'[second]}"
 
     def _words(self, stream: Stream, at: list[int]) -> tuple[str, list[int]]:

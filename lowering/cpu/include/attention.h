@@ -6,6 +6,7 @@
 // usually the heads of one cache row, so taking them together reads memory in order.
 constexpr i64 TASK_ROWS = 128;
 constexpr i64 SHORTEST_SPLIT = 8 * KEYS;
+constexpr i64 BAND = 128;
 
 struct Task {
   Span span;
@@ -14,7 +15,7 @@ struct Task {
   i64 partial;  // where its state waits to be merged, in rows; -1 if it is not split
 };
 
-// The state of a row is its mixed values, then its peak and its sums.
+// The state of a row is its mixed values, its peak and its sums, and then each sum lane by lane.
 struct Attender {
   const Attention& spec;
   Scorer scorer;
@@ -23,7 +24,8 @@ struct Attender {
   float *states, *weights;
 
   static i64 pitch_of(const Attention& spec) {
-    return round_up(spec.value.width, WIDE) + round_up(1 + spec.sum_count, 16);
+    return round_up(spec.value.width, WIDE) + round_up(1 + spec.sum_count, 16) +
+           spec.sum_count * LANES;
   }
 
   Attender(Arena& arena, Call& call, const Attention& spec, i64 height, i64 group)
@@ -32,41 +34,67 @@ struct Attender {
         padded(round_up(spec.value.width, WIDE)), pitch(pitch_of(spec)) {
     values.lay_out(arena, spec.value);
     states = arena.take<float>(height * group * pitch);
-    weights = arena.take<float>(height * group * KEYS);
+    weights = arena.take<float>((height * group + spec.value.few) * KEYS);
   }
 
   // Moves a state to a peak that is no lower than its own.
-  void raise_peak(float* state, float peak) const {
+  __attribute__((always_inline)) void raise_peak(float* state, float peak) const {
     if (state[padded] == peak) return;
     const Vec factor = exp_of_negative(splat(state[padded] - peak));
-    for (i64 e = 0; e < pitch; e += LANES) store(state + e, load(state + e) * factor);
+    for (i64 e = 0, end = pitch; e < end; e += LANES) store(state + e, load(state + e) * factor);
     state[padded] = peak;
   }
 
-  // Turns a row's scores into weighted probabilities, and adds up its sums.
-  void soften(const float* scores, float* state, float* out) const {
-    constexpr int N = KEYS / LANES;
-    Vec p[N], top = splat(state[padded]);
-    UNROLL for (int i = 0; i < N; i++) top = larger(top, p[i] = load(scores + i * LANES));
-    const float peak = largest_lane(top);
-    raise_peak(state, peak);
-    const float shift = peak == -INF ? 0 : peak;
-    UNROLL for (int i = 0; i < N; i++) p[i] = exp_of_negative(p[i] - shift);
-    const auto weighted = [&](int i, i64 plane) {
-      return plane ? p[i] * load(scores + plane * scorer.plane + i * LANES) : p[i];
+  float* lanes_of_sum(float* state, i64 s) const { return state + pitch - (s + 1) * LANES; }
+
+  // Turns the scores into weighted probabilities, and adds up the sums. Each pass is short, so that
+  // the processor overlaps its rows.
+  void soften(i64 rows, float* state, float* out) const {
+    const float* scores = scorer.results;
+    for (i64 r = 0; r < rows; r++) {
+      Vec top = splat(state[r * pitch + padded]);
+      UNROLL for (i64 j = 0; j < KEYS; j += LANES) top = larger(top, load(scores + r * KEYS + j));
+      raise_peak(state + r * pitch, largest_lane(top));
+    }
+    const float* peak = state + padded;
+    for (i64 r = 0, step = pitch; r < rows; r++, peak += step) {
+      const float shift = *peak == -INF ? 0 : *peak;
+      UNROLL for (i64 j = 0; j < KEYS; j += LANES)
+        store(out + r * KEYS + j, exp_of_negative(load(scores + r * KEYS + j) - shift));
+    }
+    const auto weighted = [=, plane = scorer.plane](i64 at, i64 factor) {
+      return factor ? load(out + at) * load(scores + factor * plane + at) : load(out + at);
     };
     for (i64 s = 0; s < spec.sum_count; s++) {
-      Vec total{};
-      UNROLL for (int i = 0; i < N; i++) total += weighted(i, spec.sum_planes[s]);
-      state[padded + 1 + s] += add_lanes(total);
+      float* sum = lanes_of_sum(state, s);
+      for (i64 r = 0, step = pitch, factor = spec.sum_planes[s]; r < rows; r++, sum += step) {
+        Vec total = load(sum);
+        UNROLL for (i64 j = 0; j < KEYS; j += LANES) total += weighted(r * KEYS + j, factor);
+        store(sum, total);
+      }
     }
-    UNROLL for (int i = 0; i < N; i++) store(out + i * LANES, weighted(i, spec.weight_plane));
+    if (const i64 factor = spec.weight_plane)
+      for (i64 at = 0; at < rows * KEYS; at += LANES) store(out + at, weighted(at, factor));
   }
 
-  void mix(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
+  // Adds the values of the keys in hand to one sibling's state.
+  void mix(const Tile& tile, i64 member, const Keys& keys, float* state) {
+    const i64 rows = tile.rows, first = member * rows;
+    if (spec.value.mix && rows <= spec.value.few)
+      return spec.value.mix(scorer.call, tile, keys, weights + first * KEYS, state + first * pitch,
+                            pitch, scorer.ahead);
+    if (spec.shared >= 0 || values.read(scorer.call, tile, scorer.origins_of(member), keys, rows))
+      mix_panel(value_panel(), first, rows, keys.count, state);
+  }
+
+  const Panel& value_panel() const {
+    return spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
+  }
+
+  void mix_panel(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
 #define MIXERS(S, T) {BY_HEIGHT(mix_rows, S, T), mix_rows<TALL, FLOAT32, T>}
-    static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][3][5] = {
-        {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false), MIXERS(FLOAT16, false)},
+    static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][2][5] = {
+        {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
         {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
     const Storage storage = panel.storage(rows);
     const bool widened = panel.widened(rows);
@@ -75,18 +103,19 @@ struct Attender {
       weave(panel.floats + j * panel.pitch, (const float*)panel.row[j + 1], padded);
     for (i64 r = first; r < first + rows && paired; r++)
       pack_twins(weights + r * KEYS, KEYS, weights + r * KEYS);
-    for (i64 r = 0, height; r < rows; r += height) {
-      const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
-      height = tall ? TALL : least(rows - r, 4);
-      kernels[paired][storage - FLOAT32][tall ? 4 : height - 1](
-          weights + (first + r) * KEYS, panel.row, count, spec.value.width,
-          state + (first + r) * pitch, pitch, scorer.ahead);
-    }
+    // All the rows take one band of the values while it is in L1.
+    for (i64 begin = 0; begin < spec.value.width; begin += BAND)
+      for (i64 r = 0, height; r < rows; r += height) {
+        const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
+        height = tall ? TALL : least(rows - r, 4);
+        kernels[paired][storage - FLOAT32][tall ? 4 : height - 1](
+            weights + (first + r) * KEYS, panel.row, count, begin,
+            least(begin + BAND, spec.value.width), state + (first + r) * pitch, pitch, scorer.ahead);
+      }
   }
 
   void attend(const Task& task, float* state) {
     const i64 rows = task.span.tile.rows, lines = rows * task.group;
-    const Panel& panel = spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
     __builtin_memset(state, 0, 4 * lines * pitch);
     for (i64 r = 0; r < lines; r++) state[r * pitch + padded] = -INF;
     const auto use = [&](const Keys& keys, i64, i64) {
@@ -94,18 +123,19 @@ struct Attender {
       Tile tile = task.span.tile;
       for (i64 member = 0; member < task.group; member++, tile.point++) {
         if (!scorer.score(tile, member, keys)) return;
-        for (i64 r = 0, at = member * rows; r < rows; r++, at++)
-          soften(scorer.results + r * KEYS, state + at * pitch, weights + at * KEYS);
-        if (spec.shared >= 0) mix(panel, member * rows, rows, keys.count, state);
+        soften(rows, state + member * rows * pitch, weights + member * rows * KEYS);
+        if (spec.shared >= 0) mix(tile, member, keys, state);
       }
       if (spec.shared >= 0 || !spec.value.width) return;
       tile = task.span.tile;
-      for (i64 member = 0; member < task.group; member++, tile.point++)
-        if (values.read(scorer.call, tile, scorer.origins_of(member), keys, rows))
-          mix(panel, member * rows, rows, keys.count, state);
+      for (i64 member = 0; member < task.group; member++, tile.point++) mix(tile, member, keys, state);
     };
     scorer.sweep(task.span.tile, task.group, task.span.lo, task.span.hi, use);
-    for (i64 r = 0; r < lines; r++) panel.adapt(state + r * pitch, rows, true);
+    for (float* own = state; own < state + lines * pitch; own += pitch) {
+      value_panel().adapt(own, rows, true);
+      for (i64 s = 0; s < spec.sum_count; s++)
+        own[padded + 1 + s] = add_lanes(load(lanes_of_sum(own, s)));
+    }
   }
 
   // In the order of the keys, whichever thread finished first.

@@ -6,16 +6,24 @@
 
 constexpr i64 LINE = 64;
 
-// A loop ticks once for every four vectors of floats that it reads: one line of bfloat16, or two.
-constexpr i64 PER_TICK = LANES == 16 ? 2 : 1;
+// A loop ticks once for every four vectors of floats that it reads, and fetches as much bfloat16.
+constexpr i64 FETCH = LANES == 16 ? 2 * LINE : LINE;
 
-// A stretch of the list of lines, for one inner loop. Places in the list are in 65536ths.
+INLINE void fetch(u64 address) {
+  for (i64 i = 0; i < FETCH; i += LINE) __builtin_prefetch((const void*)(address + i), 0, 2);
+}
+
+// A stretch of the list of addresses, for one inner loop. Places in the list are in 65536ths.
 struct Fetcher {
   const u64* lines;
   u64 at, stride;
-  __attribute__((always_inline)) void tick() {
-    for (i64 i = 0; i < PER_TICK; i++, at += stride)
-      __builtin_prefetch((const void*)lines[at >> 16], 0, 2);
+  __attribute__((always_inline)) void tick() { fetch(lines[at >> 16]), at += stride; }
+
+  // As many ticks at once, where there is so much arithmetic that few of them fetch anything new.
+  __attribute__((always_inline)) void skip(i64 ticks) {
+    const u64 first = at >> 16;
+    at += ticks * stride;
+    for (u64 i = first; i < at >> 16; i++) fetch(lines[i]);
   }
 };
 
@@ -27,7 +35,7 @@ class Lookahead {
   // The entries that the list of lines may need.
   static i64 room_for(const Sources& sources, i64 group) {
     i64 lines = 0;
-    for (i64 i = 0; i < sources.count; i++) lines += sources.each[i].bytes / LINE + 2;
+    for (i64 i = 0; i < sources.count; i++) lines += sources.each[i].bytes / FETCH + 2;
     return group * KEYS * lines + 8;
   }
 
@@ -53,14 +61,15 @@ class Lookahead {
   void add(const Keys& keys, bool late) {
     u64* out = lines + count;
     for (const Stretch* s = stretches; s < stretches + stretch_count; s++) {
-      const i64* shifts = keys.shifts + s->shift * KEYS;
-      for (i64 j = 0, begin = 0, end = 0; j < keys.count && s->late == late; j++) {
-        const i64 first = (s->begin + shifts[j]) & -LINE;
+      const Stretch own = *s;
+      const i64 *shifts = keys.shifts + own.shift * KEYS, used = own.late == late ? keys.count : 0;
+      for (i64 j = 0, begin = 0, end = 0; j < used; j++) {
+        const i64 first = (own.begin + shifts[j]) & -LINE;
         const i64 start = begin <= first && first < end ? end : first;  // past the last key's lines
-        begin = first, end = (s->end + shifts[j] + LINE - 1) & -LINE;
-        const i64 n = most(end - start, 0) / LINE;
-        Four four = Four{0, LINE, 2 * LINE, 3 * LINE} + start;
-        for (i64 i = 0; i < n; i += 4, four += 4 * LINE) __builtin_memcpy(out + i, &four, sizeof four);
+        const i64 n = (most(own.end + shifts[j] - start, 0) + FETCH - 1) / u64(FETCH);
+        begin = first, end = start + n * FETCH;
+        Four four = Four{0, FETCH, 2 * FETCH, 3 * FETCH} + start;
+        for (i64 i = 0; i < n; i += 4, four += 4 * FETCH) __builtin_memcpy(out + i, &four, sizeof four);
         out += n;
       }
     }
@@ -71,14 +80,14 @@ class Lookahead {
   // For a loop that will tick `n` times.
   __attribute__((always_inline)) Fetcher claim(i64 n) {
     const i64 from = at;
-    n *= PER_TICK, ticks += n, at += n * stride;
+    ticks += n, at += n * stride;
     if (at <= count << 16) return {lines, u64(from), u64(stride)};
     at = count << 16;
     return {lines, u64(from), from == at ? 0 : u64((at - from) / n)};
   }
 
   void fetch_all() {
-    for (i64 i = 0; i < count; i++) __builtin_prefetch((const void*)lines[i], 0, 2);
+    for (i64 i = 0; i < count; i++) fetch(lines[i]);
   }
 
  private:

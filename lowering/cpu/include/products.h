@@ -5,10 +5,7 @@
 // From this many lines on, widening the keys once and multiplying matrices is the quicker way.
 constexpr i64 MANY_LINES = WIDE * 3 / 4;
 constexpr i64 STRIP = BROAD * WIDE;
-
-// Rows of floats are padded to whole register blocks, and kept off a power of two so that a
-// column of them spreads over the cache's sets.
-INLINE i64 pitch_for(i64 width) { return round_up(most(width, 1), WIDE) + 16; }
+constexpr i64 SLAB = 4096 / STRIP;  // this much of a strip's depth fills half of L1
 
 // Hands out parts of one allocation. With no memory it only adds up their sizes.
 struct Arena {
@@ -52,58 +49,39 @@ struct Panel {
 
   bool widened(i64 lines) const { return lines >= MANY_LINES || operand->storage == COMPUTED; }
 
-  // What `row` points to, and what that is to be multiplied by.
-  Storage storage(i64 lines) const {
-    return widened(lines) ? FLOAT32 : Storage(least(operand->storage, FLOAT16));
-  }
-  float gain(i64 lines) const { return widened(lines) ? 1 : gain_of(operand->storage); }
+  Storage storage(i64 lines) const { return widened(lines) ? FLOAT32 : operand->storage; }
 
-  // Puts a line into the order and the scale that suit `row`, or takes a sum of rows out of them.
+  // Puts a line into the order and the scale that suit the rows, or takes a sum of rows out of them.
   void adapt(float* line, i64 lines, bool undo) const {
     const i64 width = operand->width;
     if (operand->order) reorder(line, operand->order, width, undo);
     if (storage(lines) == BFLOAT16) deal(line, width, undo);
-    if (const float by = gain(lines); by != 1)
-      for (i64 d = 0; d < width; d += LANES) store(line + d, load(line + d) * by);
+    if (const float gain = operand->gain; gain > 1)
+      for (i64 d = 0; d < width; d += LANES) store(line + d, load(line + d) * gain);
   }
 
   bool read(Call& call, const Tile& tile, const char* const* origins, const Keys& keys, i64 lines) {
-    const Storage stored = operand->storage;
-    if (stored == COMPUTED) {
+    if (operand->storage == COMPUTED) {
       operand->compute(call, tile, keys, floats, pitch);
-      for (i64 j = 0; j < KEYS; j++) row[j] = floats + j * pitch;
     } else {
       const char* origin = origins[operand->source];
       const i64* shifts = keys.shifts + operand->shift * KEYS;
 #pragma omp simd
       for (i64 j = 0; j < KEYS; j++) row[j] = origin + shifts[j];
-      static constexpr decltype(&Panel::copy<E4M3, true>) copiers[][2] = {
-          {nullptr, &Panel::copy<FLOAT32, true>},
-          {nullptr, &Panel::copy<BFLOAT16, true>},
-          {nullptr, &Panel::copy<FLOAT16, true>},
-          {&Panel::copy<E4M3, false>, &Panel::copy<E4M3, true>},
-          {&Panel::copy<E5M2, false>, &Panel::copy<E5M2, true>}};
-      if (const auto copier = copiers[stored - FLOAT32][widened(lines)]) (this->*copier)(keys.count);
     }
+    if (widened(lines))
+      for (i64 j = 0; j < keys.count; j++) {
+        if (operand->storage != COMPUTED) widen(row[j], floats + j * pitch);
+        row[j] = floats + j * pitch;
+      }
     for (i64 j = keys.count; j % 4; j++) row[j] = floats + KEYS * pitch;
     return !failed(call);
   }
 
-  // Moves the rows into the panel, as floats or else as float16.
-  template <Storage S, bool FLOATS>
-  void copy(i64 count) {
-    const i64 width = operand->width, step = FLOATS ? pitch : width / 2;
-    float* to = floats;
-    for (i64 j = 0; j < count; row[j++] = to, to += step) {
-      const char* from = (const char*)row[j];
-      for (i64 d = 0; d < width; d += WIDE, from += WIDE * (S == FLOAT32 ? 4 : S < E4M3 ? 2 : 1))
-        if constexpr (FLOATS) {
-          const Pair pair = widen_pair<S>(from);
-          store(to + d, pair.a), store(to + d + LANES, pair.b);
-        } else {
-          store(to + d / 2, load_as_halves<S>(from));
-        }
-    }
+  void widen(const void* from, float* to) const {
+    const i64 width = operand->width;
+    if (operand->storage == FLOAT32) return (void)__builtin_memcpy(to, from, 4 * width);
+    for (i64 d = 0; d < width; d += LANES) store(to + d, load_floats<BFLOAT16>((const u16*)from + d));
   }
 };
 
@@ -120,7 +98,7 @@ struct Multiplier {
     dot = &source;
     keys.lay_out(arena, source.key);
     stride = (lines < MANY_LINES ? lines : round_up(lines, WIDE)) * keys.pitch;
-    queries = arena.take<float>(group * stride);
+    queries = arena.take<float>(group * stride + source.key.few * keys.pitch);
     staging = arena.take<float>(stride);
     const bool pairs_up = HAS_TWINS && source.narrow && source.key.width % WIDE == 0;
     twins = pairs_up ? arena.take<float>(KEYS * keys.pitch) : nullptr;
@@ -168,21 +146,24 @@ struct Multiplier {
   template <int PAIRS, bool TWINS>
   void strip_of(const float* own, i64 count, float* out, i64 out_pitch, Lookahead& ahead) const {
     const i64 pitch = keys.pitch, width = dot->key.width, depth = width >> TWINS;
-    const float* rows = TWINS ? twins : keys.floats;
-    const auto query = [=](i64 d, int pair) {
-      return load_pair<FLOAT32>(own + pair * WIDE * pitch, d * WIDE);
-    };
     // Blocks of six and of four cover the keys rounded up to four, and no more.
     const i64 tall = round_up(count, 4) / (2 * TALL) * 2 * TALL;
     const i64 blocks = tall / TALL + ceil_div(count - tall, 4);
-    Fetcher fetcher = ahead.claim(blocks * PAIRS * ceil_div(width, 2));
-    i64 j = 0;
-    for (; j < tall; j += TALL)
-      multiply_block<TALL, PAIRS, false, TWINS>(rows + j * pitch, pitch, query, depth,
-                                                out + j * out_pitch, out_pitch, fetcher);
-    for (; j < count; j += 4)
-      multiply_block<4, PAIRS, false, TWINS>(rows + j * pitch, pitch, query, depth,
-                                             out + j * out_pitch, out_pitch, fetcher);
+    Fetcher fetcher = ahead.claim(blocks * PAIRS * ceil_div(depth, 2) << TWINS);
+    for (i64 first = 0; first < most(depth, 1); first += SLAB) {
+      const float* rows = (TWINS ? twins : keys.floats) + first;
+      const auto query = [=](i64 d, int pair) {
+        return load_pair<FLOAT32>(own + pair * WIDE * pitch, (first + d) * WIDE);
+      };
+      const i64 deep = least(SLAB, depth - first);
+      i64 j = 0;
+      for (; j < tall; j += TALL)
+        multiply_block<TALL, PAIRS, TWINS, false>(rows + j * pitch, pitch, query, deep,
+                                                  out + j * out_pitch, out_pitch, first, fetcher);
+      for (; j < count; j += 4)
+        multiply_block<4, PAIRS, TWINS, false>(rows + j * pitch, pitch, query, deep,
+                                               out + j * out_pitch, out_pitch, first, fetcher);
+    }
   }
 
   // out[line][KEYS], with room for the lines rounded up to WIDE.
@@ -199,8 +180,7 @@ struct Multiplier {
     static constexpr decltype(&dot_rows<1, FLOAT32, false>) kernels[][4] = {
         {BY_HEIGHT(dot_rows, BFLOAT16, HAS_TWINS)},
         {BY_HEIGHT(dot_rows, FLOAT32, false)},
-        {BY_HEIGHT(dot_rows, BFLOAT16, false)},
-        {BY_HEIGHT(dot_rows, FLOAT16, false)}};
+        {BY_HEIGHT(dot_rows, BFLOAT16, false)}};
     for (i64 i = 0; i < lines; i += 4)
       kernels[uses_twins(lines) ? 0 : keys.storage(lines)][least(lines - i, 4) - 1](
           queries + member * stride + i * keys.pitch, keys.pitch, keys.row, count, dot->key.width,

@@ -19,6 +19,10 @@ constexpr int BROAD = 2;
 constexpr int BROAD = 1;
 #endif
 
+// Rows of floats are padded to whole register blocks, and kept off a power of two so that a
+// column of them spreads over the cache's sets.
+constexpr i64 pitch_for(i64 width) { return (width ? (width + WIDE - 1) / WIDE : 1) * WIDE + 16; }
+
 typedef float Quad __attribute__((vector_size(16)));
 typedef u32 QuadBits __attribute__((vector_size(16)));
 
@@ -88,7 +92,7 @@ INLINE Pair in_registers(Pair pair) {
 // operation for each.
 template <Storage S>
 INLINE Pair load_pair(const void* row, i64 at) {
-  if (S != BFLOAT16) return widen_pair<S>((const u16*)row + at * (S == FLOAT32 ? 2 : 1));
+  if (S == FLOAT32) return {load((const float*)row + at), load((const float*)row + at + LANES)};
   const Bits both = load<Bits>((const u16*)row + at);
   return {(Vec)(both << 16), (Vec)(both & 0xffff0000)};
 }
@@ -156,17 +160,19 @@ INLINE Vec add_product(Vec sum, Vec a, Vec b) {
   return TWINS ? add_twin_products(sum, a, b) : sum + a * b;
 }
 
-// c[i][:PAIRS * WIDE] = sum over k of a[i][k] * b(k, pair), for ROWS rows; with ADD, on top of what
-// is there. Ticks once for each pair and every two of `depth`, or twice if that counts TWINS.
-template <int ROWS, int PAIRS, bool ADD, bool TWINS, class B>
+// c[i][:PAIRS * WIDE] = sum over k of a[i][k] * b(k, pair), for ROWS rows; with `add`, on top of what
+// is there. Ticks once for each pair and every two of `depth`, or twice if that counts TWINS: as it
+// goes if PACED, and else beforehand.
+template <int ROWS, int PAIRS, bool TWINS, bool PACED, class B>
 INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch,
-                           Fetcher& fetcher) {
+                           bool add, Fetcher& fetcher) {
+  if (!PACED) fetcher.skip(ceil_div(depth, 2) * PAIRS << TWINS);
   Vec sums[ROWS][2 * PAIRS];
   UNROLL for (int i = 0; i < ROWS; i++)
     UNROLL for (int v = 0; v < 2 * PAIRS; v++) sums[i][v] = Vec{};
   // An odd depth runs one past its end, where `a` is zero and b(k) is too.
   for (i64 k = 0; k < depth; k += 2) {
-    UNROLL for (int i = 0; i < PAIRS << TWINS; i++) fetcher.tick();
+    UNROLL for (int i = 0; i < PACED * PAIRS << TWINS; i++) fetcher.tick();
     UNROLL for (int half = 0; half < 2; half++) {
       Pair row[PAIRS];
       UNROLL for (int p = 0; p < PAIRS; p++) row[p] = in_registers(b(k + half, p));
@@ -179,11 +185,11 @@ INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c
       }
     }
   }
-  UNROLL for (int i = 0; i < ROWS; i++)
-    UNROLL for (int v = 0; v < 2 * PAIRS; v++) {
-      float* out = c + i * c_pitch + v * LANES;
-      store(out, ADD ? load(out) + sums[i][v] : sums[i][v]);
-    }
+  UNROLL for (int i = 0; i < ROWS; i++) {
+    float* out = c + i * c_pitch;
+    if (add) UNROLL for (int v = 0; v < 2 * PAIRS; v++) sums[i][v] += load(out + v * LANES);
+    UNROLL for (int v = 0; v < 2 * PAIRS; v++) store(out + v * LANES, sums[i][v]);
+  }
 }
 
 // out[i][j] = q[i] . keys[j], for ROWS rows and `count` keys, rounded up to four.
@@ -224,26 +230,28 @@ static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 cou
   }
 }
 
-// mixed[i][:] += sum over j of p[i][j] * values[j][:], for ROWS rows. With TWINS, `p` holds those.
+// mixed[i][e] += sum over j of p[i][j] * values[j][e], for ROWS rows and e in [begin, end). With
+// TWINS, `p` holds those.
 template <int ROWS, Storage S, bool TWINS>
-static void mix_rows(const float* p, const void* const* values, i64 count, i64 width, float* mixed,
-                     i64 pitch, Lookahead& ahead) {
+static void mix_rows(const float* p, const void* const* values, i64 count, i64 begin, i64 end,
+                     float* mixed, i64 pitch, Lookahead& ahead) {
   constexpr i64 STEP = 1 + TWINS;
-  Fetcher fetcher = ahead.claim(ceil_div(width, WIDE) * ceil_div(count, 2 * STEP) * STEP);
+  constexpr bool PACED = ROWS < TALL;
+  Fetcher fetcher = ahead.claim(ceil_div(end - begin, WIDE) * ceil_div(count, 2 * STEP) * STEP);
   // Rows that are read in place often lie a power of two apart, and L1 holds few of those.
-  constexpr i64 DEPTH = ROWS < TALL && S != FLOAT32 ? 16 : KEYS;
+  constexpr i64 DEPTH = ROWS < TALL ? 16 : KEYS;
   for (i64 first = 0; first < count; first += DEPTH) {
     const i64 depth = ceil_div(least(DEPTH, count - first), STEP);
-    i64 e = 0;
+    i64 e = begin;
     const auto value = [&](i64 j, int pair) {
       const void* const* row = values + first + STEP * j;
       const i64 at = e + pair * WIDE;
       return TWINS ? load_twins<S>(row[0], row[1], at) : load_pair<S>(row[0], at);
     };
     const float* own = p + first / STEP;
-    for (; e + (BROAD - 1) * WIDE < width; e += BROAD * WIDE)
-      multiply_block<ROWS, BROAD, true, TWINS>(own, KEYS, value, depth, mixed + e, pitch, fetcher);
-    if (BROAD > 1 && e < width)
-      multiply_block<ROWS, 1, true, TWINS>(own, KEYS, value, depth, mixed + e, pitch, fetcher);
+    for (; e + (BROAD - 1) * WIDE < end; e += BROAD * WIDE)
+      multiply_block<ROWS, BROAD, TWINS, PACED>(own, KEYS, value, depth, mixed + e, pitch, true, fetcher);
+    if (BROAD > 1 && e < end)
+      multiply_block<ROWS, 1, TWINS, PACED>(own, KEYS, value, depth, mixed + e, pitch, true, fetcher);
   }
 }

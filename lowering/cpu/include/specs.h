@@ -33,15 +33,23 @@ struct Sources {
   void (*locate)(Call&, const Tile&, const Keys&);  // fills in the shifts
 };
 
-// An operand that lies in memory as a row of whole register blocks is read from there.
+// A row of whole register blocks of float32 or bfloat16 is read where it lies. The skeleton does not
+// know the other formats, which are for generated code alone.
 enum Storage { COMPUTED, FLOAT32, BFLOAT16, FLOAT16, E4M3, E5M2 };
+
+class Lookahead;
 
 struct Operand {
   i64 width;
   Storage storage;
-  i64 source, shift;  // unless COMPUTED
+  i64 source, shift;  // unless COMPUTED, which has the rest
   void (*compute)(Call&, const Tile&, const Keys&, float* out, i64 pitch);  // [key][pitch]
-  const u16* order;  // the element that `compute` puts in each place; null if they are in order
+  const u16* order;  // the element that is put in each place; null if they are in order
+  float gain;        // what is computed is too small by this factor, a power of two
+  // Up to `few` lines are multiplied as they are computed, by the functions of unpacking.h.
+  i64 few;
+  void (*dot)(Call&, const Tile&, const Keys&, const float* q, float* out, Lookahead&);
+  void (*mix)(Call&, const Tile&, const Keys&, const float* p, float* mixed, i64 pitch, Lookahead&);
 };
 
 struct Dot {

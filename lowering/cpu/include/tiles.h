@@ -165,8 +165,12 @@ struct Scorer {
   bool score(const Tile& tile, i64 member, const Keys& keys) {
     const i64 lines = tile.rows * spec.heads;
     for (i64 i = 0; i < spec.dot_count; i++) {
-      if (!multipliers[i].read_keys(call, tile, origins_of(member), keys, lines)) return false;
-      multipliers[i].multiply(member, lines, keys.count, dots + i * plane, ahead);
+      Multiplier& own = multipliers[i];
+      if (const Operand& key = spec.dots[i].key; key.dot && lines <= key.few)
+        key.dot(call, tile, keys, own.queries + member * own.stride, dots + i * plane, ahead);
+      else if (own.read_keys(call, tile, origins_of(member), keys, lines))
+        own.multiply(member, lines, keys.count, dots + i * plane, ahead);
+      if (failed(call)) return false;
     }
     spec.score(call, tile, keys, dots, results, plane);
     return !failed(call);

@@ -86,36 +86,20 @@ INLINE Vec load_floats(const void* from) {
   return S == BFLOAT16 ? (Vec)((Bits)v << 16) : v;
 }
 
-// FP8 goes by way of float16, which the hardware widens, subnormals and all. Moving the bits
-// divides a value by the gain.
-constexpr float gain_of(Storage storage) { return storage == E4M3 ? 256 : 1; }
-
-// WIDE elements of FP8, as float16.
+// WIDE elements, by way of float16, which the hardware widens, subnormals and all. E4M3 comes out
+// divided by 256.
 template <Storage S>
-INLINE Shorts load_as_halves(const void* from) {
+INLINE Pair load_fp8(const void* from) {
   Shorts v;
 #if X86
   asm("vpmovsxbw %1, %0" : "=v"(v) : "m"(*(const Block<WIDE>*)from));
 #else
   v = __builtin_convertvector(load<Bytes>(from), Shorts);
 #endif
-  if (S == E5M2) return v << 8;
+  v <<= S == E5M2 ? 8 : 7;
   // The exponent's top bit holds a copy of the sign. A NaN, all ones, carries into it.
-  v <<= 7;
-  return v ^ ((v + 0x80) & 0x4000);
-}
-
-// WIDE elements.
-template <Storage S>
-INLINE Pair widen_pair(const void* from) {
-  if constexpr (S == E4M3 || S == E5M2) {
-    const Shorts halves = load_as_halves<S>(from);
-    const Pair small = widen_pair<FLOAT16>(&halves);
-    return {small.a * gain_of(S), small.b * gain_of(S)};
-  } else {
-    const char* second = (const char*)from + LANES * (S == FLOAT32 ? 4 : 2);
-    return {load_floats<S>(from), load_floats<S>(second)};
-  }
+  if (S == E4M3) v ^= (v + 0x80) & 0x4000;
+  return {load_floats<FLOAT16>(&v), load_floats<FLOAT16>((const u16*)&v + LANES)};
 }
 
 // table[code % N] in each lane. N is a power of two, and at least LANES.
