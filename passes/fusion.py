@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from compile_paged.ir import algebra
-from compile_paged.ir.expr import Expr, buffer
+from compile_paged.ir import algebra, scalar
+from compile_paged.ir.expr import ONE, Expr, buffer
 from compile_paged.ir.spec import Array, Step, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -45,6 +46,15 @@ class Scratch(NamedTuple):
         return self.label
 
 
+def scratch(
+    label: str, owner: object, axes: Sequence[Expr], dtype: torch.dtype
+) -> tuple[Expr, Expr]:
+    """A buffer with an element for each point of `axes`, and that element's address."""
+    array = Array(dtype, (scalar.count(axes),), (ONE,))
+    address = algebra.flatten(axes, [v.extent for v in axes])
+    return buffer(Scratch(label, owner, array), dtype), address
+
+
 @dataclass(eq=False)
 class Fusion:
     """Steps whose buffers and sizes are still named after the graph's nodes and symbols."""
@@ -69,7 +79,7 @@ class Scene:
         self.survey = Survey(graph, self.memory)
         self.replaced: set[Node] = set()  # later recognisers must not look inside these
         self.expanded: set[Node] = set()  # keys and values that an `mla_expand` gives
-        self.projects = False  # whether a weight may be absorbed, see `recognise.absorb`
+        self.loaded: set[Node] = set()  # what the fused ops so far read
 
     def result(self, name: Result, index: tuple[Expr, ...], value: Expr, *columns: Expr) -> Store:
         """The store that gives a node its value, with eager's strides."""

@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from compile_paged.torch_compat import HigherOrderOperator, OpOverload, schema_of, tree_leaves
+
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
 GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
 INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "logsumexp"}
+RANKINGS = {"topk", "sort", "argsort", "kthvalue", "argmax", "argmin"}
 SIZE_QUERIES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")}
 _SHAPE_ONLY |= {f"new_{fill}" for fill in ("empty", "zeros", "ones", "full")} | SIZE_QUERIES
 
 
 def schema(node: Node) -> torch.FunctionSchema | None:
-    return node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
+    return schema_of(node.target) if isinstance(node.target, OpOverload) else None
 
 
 def producer(node: Node) -> Node:
@@ -83,11 +86,11 @@ def readers(node: Node) -> list[Node]:
 
 def declares_view(node: Node) -> bool:
     """By the schema alone, so also for an op with several results."""
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    return isinstance(node.target, OpOverload) and node.target.is_view
 
 
 def is_pointwise(node: Node) -> bool:
-    tags = node.target.tags if isinstance(node.target, torch._ops.OpOverload) else ()
+    tags = node.target.tags if isinstance(node.target, OpOverload) else ()
     return torch.Tag.pointwise in tags or name(node) in (
         "_to_copy",
         "clone",
@@ -99,10 +102,10 @@ def is_pointwise(node: Node) -> bool:
 def written(node: Node) -> list[Node]:
     """The tensors that the node changes in place."""
     found = schema(node)
-    if isinstance(node.target, torch._ops.HigherOrderOperator):  # a user's Triton kernel, say
+    if isinstance(node.target, HigherOrderOperator):  # a user's Triton kernel, say
         return operands(node)
     if found is None or not found.is_mutable:
         return []
     given = arguments(node)
     changed = [given[a.name] for a in found.arguments if a.alias_info and a.alias_info.is_write]
-    return [x for x in torch.utils._pytree.tree_leaves(changed) if isinstance(x, Node)]
+    return [x for x in tree_leaves(changed) if isinstance(x, Node)]

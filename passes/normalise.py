@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_paged import ops
-from compile_paged.passes import flex, memory, nodes
+from compile_paged.passes import flex, memory, nodes, softmaxes
+from compile_paged.passes.editing import adder, evaluate
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import schema_of
 
@@ -40,7 +38,7 @@ def normalise(graph: Graph) -> None:
         if nodes.schema(node) and nodes.is_tensor(node.kwargs.get("out")):
             _without_out(node)
         elif nodes.name(node) == "_softmax":
-            _softmax_by_parts(node)
+            softmaxes.write_out(node)
         elif nodes.schema(node) and nodes.name(node) in _DEVICE_SDPAS:
             _portable_sdpa(node)
     _name_sizes(graph)
@@ -49,17 +47,6 @@ def normalise(graph: Graph) -> None:
     for node in copies:
         if known and _in_place(node, known):
             known = Memory(graph)
-
-
-def _adder(beside: Node) -> Callable[..., Node]:
-    def add(target: Any, *args: Any, **kwargs: Any) -> Node:
-        with beside.graph.inserting_before(beside):
-            node = beside.graph.call_function(target, args, kwargs)
-        node.meta["stack_trace"] = beside.meta.get("stack_trace")
-        _evaluate(node)
-        return node
-
-    return add
 
 
 def _name_sizes(graph: Graph) -> None:
@@ -71,12 +58,7 @@ def _name_sizes(graph: Graph) -> None:
             is_symbol = isinstance(n, torch.SymInt) and n.node.expr.is_Symbol
             if is_symbol and n.node.expr not in named and node.op != "placeholder":
                 named.add(n.node.expr)
-                _adder(node.next)(aten.sym_size.int, node, dim)
-
-
-def _evaluate(node: Node) -> None:
-    args, kwargs = map_arg((node.args, node.kwargs), nodes.value)
-    node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator, misc, arg-type]
+                adder(node.next)(aten.sym_size.int, node, dim)
 
 
 def _replace(old: Node, new: Node) -> None:
@@ -105,7 +87,7 @@ def _without_out(node: Node) -> None:
     same = all(nodes.value(x).dtype == nodes.value(out).dtype for x in nodes.operands(node)[:1])
     if pure is None or not same:
         return
-    add = _adder(node)
+    add = adder(node)
     value = add(pure, *node.args, **{k: v for k, v in node.kwargs.items() if k != "out"})
     if str(nodes.value(value).shape) == str(nodes.value(out).shape):
         _replace(node, add(aten.copy_.default, out, value))
@@ -122,7 +104,7 @@ def _portable_sdpa(node: Node) -> None:
     if given["dropout_p"] or not is_aligned or [u.args[1:] for u in used] != [(0,)]:
         return
     mask = given.get("attn_mask", given.get("attn_bias"))
-    new = _adder(node)(
+    new = adder(node)(
         ops.SDPA, *operands, mask, 0.0, given["is_causal"], scale=given["scale"], enable_gqa=True
     )
     if str(nodes.value(new).stride()) != str(nodes.value(used[0]).stride()):
@@ -131,79 +113,6 @@ def _portable_sdpa(node: Node) -> None:
     used[0].replace_all_uses_with(new)
     for dead in [*node.users, node]:
         node.graph.erase_node(dead)
-
-
-def _softmax_by_parts(node: Node) -> None:
-    """The parts of softmax(cat(a, b)) are exp(a - m) / l and exp(b - m) / l.
-
-    Where they are cut apart again, each can then go on to a product of its own.
-    """
-    source: Any = node.args[0]
-    whole = node
-    while nodes.name(source) == "_to_copy" and nodes.value(source).dtype == torch.float32:
-        source = source.args[0]
-    while len(whole.users) == 1 and nodes.name(next(iter(whole.users))) in ("_to_copy", "clone"):
-        if nodes.value(whole).dtype != nodes.value(node).dtype:  # one conversion is made again
-            break
-        whole = next(iter(whole.users))
-    example = nodes.value(whole)
-    if nodes.name(source) != "cat" or nodes.value(node).dtype == torch.float64:
-        return
-    given, dim = nodes.arguments(source), nodes.arguments(node)["dim"] % example.ndim
-    shapes = [nodes.value(x).shape for x in given["tensors"]]
-    if given["dim"] % example.ndim != dim or any(len(s) != example.ndim for s in shapes):
-        return
-    cuts = _cuts(whole, dim, shapes)
-    step = source
-    while cuts and step is not whole and not nodes.written(step):
-        step = step.next
-    if len(set(cuts.values())) < 2 or step is not whole:
-        return
-    add = _adder(whole)
-
-    def fold(op: Any, parts: list[Node]) -> Node:
-        return functools.reduce(functools.partial(add, op), parts)
-
-    parts = [add(aten._to_copy.default, x, dtype=torch.float32) for x in given["tensors"]]
-    peak = fold(aten.maximum.default, [add(aten.amax.default, x, [dim], True) for x in parts])
-    parts = [add(aten.exp.default, add(aten.sub.Tensor, x, peak)) for x in parts]
-    mass = fold(aten.add.Tensor, [add(aten.sum.dim_IntList, x, [dim], True) for x in parts])
-    layout = {"dtype": example.dtype, "memory_format": torch.contiguous_format}
-    parts = [add(aten._to_copy.default, add(aten.div.Tensor, x, mass), **layout) for x in parts]
-    for cut, i in cuts.items():
-        views = _views(cut)[1:]
-        cut.replace_all_uses_with(parts[i])
-        for view in views:
-            _evaluate(view)
-    for dead in [*reversed(_views(whole)), node, source]:
-        if not dead.users and not dead._erased:
-            dead.graph.erase_node(dead)
-
-
-def _views(node: Node) -> list[Node]:
-    """`node` and all that views it, each after its source."""
-    own = (u for u in node.users if nodes.declares_view(u) or not nodes.is_tensor(node))
-    return [node, *(view for user in own for view in _views(user))]
-
-
-def _cuts(whole: Node, dim: int, shapes: list[torch.Size]) -> dict[Node, int]:
-    """Which part each view is, if `whole` is only ever read part by part."""
-    example, views = nodes.value(whole), _views(whole)
-    starts = [0, *itertools.accumulate(s[dim] * example.stride(dim) for s in shapes)]
-    places = [str((s, example.stride(), at)) for s, at in zip(shapes, starts, strict=False)]
-    found: dict[Node, int] = {}
-    inside: set[Node] = set()
-    for view in views:
-        x = nodes.value(view)
-        place = str((x.shape, x.stride(), x.storage_offset())) if nodes.is_tensor(view) else ""
-        if view not in inside and place in places:
-            found[view] = places.index(place)
-            inside.update(_views(view))
-        readers = [u for u in nodes.readers(view) if u not in views]
-        escapes = any(u.op == "output" or nodes.written(u) for u in readers)
-        if escapes or nodes.name(view) == "as_strided" or (readers and view not in inside):
-            return {}
-    return found if all(statically_known_true(s[dim] > 0) for s in shapes) else {}
 
 
 def _in_place(copy: Node, known: Memory) -> bool:
@@ -239,8 +148,8 @@ def _in_place(copy: Node, known: Memory) -> bool:
     update.target = mutating
     for view in known.aliases[update]:
         if not nodes.is_tensor(nodes.producer(view)):
-            _evaluate(nodes.producer(view))
-        _evaluate(view)
+            evaluate(nodes.producer(view))
+        evaluate(view)
     _replace(copy, target)
     return True
 

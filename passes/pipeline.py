@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch.fx import Graph, Node
@@ -17,6 +17,8 @@ from compile_paged.passes.recognise import attention, causes, expand, indexer, s
 from compile_paged.passes.rewrite import batching, calls, scan
 from compile_paged.passes.rewrite.schedule import Item, Schedule
 from compile_paged.passes.survey import Role
+
+Recogniser = Callable[[Scene, Node], Fusion | list[Fusion]]
 
 
 @dataclass
@@ -50,65 +52,48 @@ class _Search:
         self.unrelated: list[Refusal] = []
         self.absorbed: set[Node] = set()
 
-    def attempt(self, kind: str, root: Node, *ways: Callable[[], Iterable[Fusion]]) -> None:
-        """Try each way of recognising a candidate, until one can be put in order."""
+    def attempt(self, kind: str, root: Node, recognise: Recogniser) -> None:
+        """Put a candidate's ops in order, or note why it has none."""
+        if root in self.absorbed:
+            return
+        try:
+            self.scene.sizes.attempt(lambda: self._place(recognise(self.scene, root)))
+        except Unrelated as why:
+            self.unrelated.append(Refusal(kind, root, why))
+        except Decline as why:
+            self.refusals.setdefault(root, Refusal(kind, root, why))
 
-        def placed(way: Callable[[], Iterable[Fusion]]) -> None:
-            for fusion in way():
-                if self.scene.replaced.issuperset(fusion.replaces):
-                    continue
-                if any(node.meta.get("needs_grad") for node in fusion.replaces):
-                    raise Decline(
-                        "the result needs gradients, and fused ops have none",
-                        advice="call it under `torch.no_grad()` or `torch.inference_mode()`",
-                    )
-                if self.scene.replaced.intersection(fusion.replaces) or not self.schedule.place(
-                    fusion
-                ):
-                    raise Decline(
-                        "its inputs depend on its own results", advice="compute them apart"
-                    )
-                self.fusions.append(fusion)
-                self.scene.replaced.update(fusion.replaces)
-                self.absorbed.update(fusion.region)
-
-        refusals = []
-        for way in ways:
-            try:
-                self.scene.sizes.attempt(functools.partial(placed, way))
-            except Unrelated as why:
-                self.unrelated.append(Refusal(kind, root, why))
-            except Decline as why:
-                refusals.append(Refusal(kind, root, why))
-            else:
-                self.refusals.pop(root, None)
-                return
-        if refusals:
-            self.refusals.setdefault(root, refusals[0])
-
-    def one(self, kind: str, root: Node, recognise: Callable[[Scene, Node], Fusion]) -> None:
-        self.attempt(kind, root, lambda: [recognise(self.scene, root)])
-
-    def attend(self, root: Node) -> None:
-        ways = (functools.partial(attention.recognise, self.scene, root, x) for x in (True, False))
-        self.attempt("attention", root, *ways)
+    def _place(self, found: Fusion | list[Fusion]) -> None:
+        scene = self.scene
+        for fusion in found if isinstance(found, list) else [found]:
+            if scene.replaced.issuperset(fusion.replaces):
+                continue
+            if any(node.meta.get("needs_grad") for node in fusion.replaces):
+                raise Decline(
+                    "the result needs gradients, and fused ops have none",
+                    advice="call it under `torch.no_grad()` or `torch.inference_mode()`",
+                )
+            if scene.replaced.intersection(fusion.replaces) or not self.schedule.place(fusion):
+                raise Decline("its inputs depend on its own results", advice="compute them apart")
+            self.fusions.append(fusion)
+            scene.replaced.update(fusion.replaces)
+            scene.loaded.update(ref.base for ref in refs(*spec.expressions(fusion.steps)))
+            self.absorbed.update(fusion.region)
 
     def reads(self) -> None:
         scene, survey = self.scene, self.scene.survey
-        for root in sorted([*survey.indexer, *survey.attention], key=scene.memory.when):
-            if root in survey.indexer and root not in self.absorbed:
-                self.one("indexer", root, indexer.recognise)
-            elif root not in self.absorbed:
-                self.attend(root)
         for root in survey.projections:
-            if root not in self.absorbed:
-                self.one("mla_expand", root, expand.recognise)
-        # Keys that are projected after they are read come last: an expansion goes before them.
-        scene.projects = True
-        scene.expanded = {x for f in self.fusions if f.kind == "mla_expand" for x in f.replaces}
+            self.attempt("mla_expand", root, expand.recognise)
+        scene.expanded = set(scene.replaced)
+        # Of several sums in a row, the last one stands for all.
+        for root in sorted(survey.indexer | survey.pooled, key=scene.memory.when, reverse=True):
+            self.attempt("indexer", root, indexer.recognise)
+        self.absorbed -= {node for node in self.absorbed if survey[node] & Role.STATISTIC}
         for root in survey.attention:
-            if root in survey.projected and root not in self.absorbed:
-                self.attend(root)
+            self.attempt("attention", root, attention.recognise)
+        for root in sorted(scene.loaded - scene.replaced, key=scene.memory.when, reverse=True):
+            if survey[root] & Role.STATISTIC and survey.reduces(root):
+                self.attempt("attention", root, attention.recognise)
         for root in survey.unweighted:
             if root not in self.absorbed and (why := causes.no_softmax(scene, root)):
                 self.refusals.setdefault(root, Refusal("attention", root, why))
@@ -124,7 +109,8 @@ class _Search:
         caches |= {known.storage[n] for n in candidates if self._fills_a_cache(n)}
         for write in candidates:
             if known.storage[write] in caches:
-                self.one("cache_write", write, stores.recognise)
+                self.absorbed.discard(write)
+                self.attempt("cache_write", write, stores.recognise)
         for copy in filter(known.is_update, sorted(caches, key=known.when)):
             advice = "write in place, as in `cache[block, offset] = new`"
             why = Decline("the whole cache is copied here", advice=advice)
@@ -145,13 +131,11 @@ class _Search:
 
     def gathers(self) -> None:
         scene = self.scene
-        for node in scene.graph.nodes:
-            is_gather = nodes.is_tensor(node) and nodes.name(node) in nodes.GATHERS
-            is_gather = is_gather and scene.survey[node] & ~Role.PAGED == Role.GATHERED
-            if is_gather and node not in self.absorbed:
+        for node in scene.survey.gathers:
+            if node not in self.absorbed and nodes.value(node).itemsize < 8:
                 top = tiles.follow(scene, node, functools.partial(_dequantises, scene))[-1]
                 if not any(nodes.name(user) in nodes.PRODUCTS for user in top.users):
-                    self.one("cache_gather", top, stores.gather)
+                    self.attempt("cache_gather", top, stores.gather)
 
 
 def _dequantises(scene: Scene, node: Node, user: Node) -> bool:

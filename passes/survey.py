@@ -1,56 +1,64 @@
-"""A quick sweep that marks what each node seems to be, to find candidates and to tell misses.
+"""A quick sweep that marks what each tensor may be, to find the candidates that are worth lifting.
 
-It only decides where to look. What is fused is decided by lifting.
+It knows operations only by their `Effect`, so a new lift rule is all that a new spelling needs.
 """
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Iterable
 from enum import Flag, auto
 
 import torch
 from torch.fx import Graph, Node
 
 from compile_paged.passes import memory, nodes
+from compile_paged.passes.effects import Effect, Effects
 from compile_paged.passes.memory import Memory
 
 
 class Role(Flag):
-    INPUT = auto()  # an input's data, perhaps converted or scaled
+    INPUT = auto()  # an elementwise function of an input's data
     DENSE = auto()  # the same, of three or more axes
+    FILLED = auto()  # the same, of one that this graph also writes to
     GATHERED = auto()
+    PAGED = auto()  # computed from gathered pages, by any means
+    LATENT = auto()  # a cache's rows times a weight
+    TERMS = auto()  # data times another tensor, whose sum may be scores
     SCORES = auto()
-    PROBABILITIES = auto()
     RECTIFIED = auto()
     LOGITS = auto()  # an indexer's, summed over heads
-    STATISTIC = auto()  # a row's maximum or sum, or a pointwise function of those
-    PAGED = auto()  # computed from gathered pages, by any means
-    FILLED = auto()  # an input's data, which this graph also writes to
-    LATENT = auto()  # a cache's rows times a weight
+    PROBABILITIES = auto()
+    STATISTIC = auto()  # a reduction of scores or probabilities, or a pointwise function of those
     CACHED = DENSE | GATHERED
     SOFT = SCORES | PROBABILITIES
+    RANKABLE = SOFT | LOGITS
 
 
 NONE = Role(0)
-_EXPONENTIALS = {"_softmax", "_safe_softmax", "exp", "exp2"}
-_RECTIFIERS = {"relu", "clamp", "clamp_min", "maximum", "threshold", "where", "masked_fill"}
-_RECTIFIERS |= {"abs", "hardtanh"}
-_SMOOTH_RECTIFIERS = {"softplus", "gelu", "silu", "elu", "leaky_relu"}
-_KEEP_INPUT = {"_to_copy", "clone", "mul", "div", "cat", "repeat", "where", "masked_fill"}
-_KEEP_INPUT |= {"stack", "flip", "roll", "constant_pad_nd", "copy", "nan_to_num", "sub"}
-_KEEP_INPUT |= {"select_scatter", "slice_scatter", *nodes.INDEXED}
+_DATA = Role.INPUT | Role.GATHERED | Role.LATENT
+_ELEMENTS = Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT | Role.TERMS
+
+
+def _union(roles: Iterable[Role]) -> Role:
+    return functools.reduce(operator.or_, roles, NONE)
 
 
 class Survey:
     def __init__(self, graph: Graph, memory: Memory) -> None:
-        self.memory = memory
+        self.memory, self.effects = memory, Effects(graph, memory)
         self.roles: dict[Node, Role] = {}
         self.attention: list[Node] = []  # products of probabilities and cached values
-        self.indexer: list[Node] = []  # sums of rectified scores
+        self.indexer: set[Node] = set()  # sums of rectified scores
+        self.pooled: set[Node] = set()  # reductions of probabilities, and whatever is ranked
         self.projections: list[Node] = []  # products with gathered rows
         self.unweighted: list[Node] = []  # products of pages and scores that met no softmax
-        self.projected: set[Node] = set()  # attention whose keys or values may be `LATENT`
+        self.gathers: list[Node] = []
         self._stored: dict[Node, Role] = {}  # what was written into an intermediate
         for node in graph.nodes:
+            if nodes.name(node) in nodes.RANKINGS and node is nodes.producer(node):
+                self._ranked(nodes.operands(node)[0])
             if nodes.is_tensor(node):
                 self.roles[node] = self._role(node)
                 if nodes.written(node) and not memory.is_input(node):
@@ -61,73 +69,71 @@ class Survey:
             return NONE
         return self.roles[node] | self._stored.get(self.memory.storage[node], NONE)
 
+    def reduces(self, node: Node) -> bool:
+        results = [node] if nodes.is_tensor(node) else filter(nodes.is_tensor, node.users)
+        own = (x for x in results if nodes.producer(x) is nodes.producer(node))
+        return any(self.effects[x] & Effect.REDUCES for x in own)
+
     def _role(self, node: Node) -> Role:
-        example, name = nodes.value(node), nodes.name(node)
-        is_grown = nodes.name(self.memory.base[node]) == "cat" and self.memory.may_be_cache(node)
-        if self.memory.is_input(node) or is_grown:
-            if not self.memory.may_be_cache(node):
-                return NONE
-            is_dense = self.memory.rank(self.memory.base[node]) > 2
-            return Role.INPUT | (Role.DENSE if is_dense else NONE) | self._filled(node)
-        is_data = example.is_floating_point() or example.is_complex() or example.itemsize == 1
-        if not is_data or example.dtype == torch.bool or not nodes.reads_data(node):
+        base = self.memory.base[node]
+        if self.memory.may_be_cache(node) and not self.memory.is_update(base):
+            dense = Role.DENSE if self.memory.rank(base) > 2 else NONE
+            return Role.INPUT | dense | (Role.FILLED if self.memory.writes(node) else NONE)
+        example, each = nodes.value(node), [self[x] for x in nodes.operands(node)]
+        every = _union(each)
+        if self.memory.is_input(node) or example.dtype == torch.bool or not nodes.reads_data(node):
             return NONE
-        each = [self[x] for x in nodes.operands(node)]
-        every = NONE
-        for role in each:
-            every |= role
-        if memory.parent(node) is not None and not memory.changes_data(node):
+        if not every or (memory.parent(node) is not None and not memory.changes_data(node)):
             return every
-        if name == "sdpa":
-            if (each[1] | each[2]) & (Role.CACHED | Role.LATENT):
-                self._attends(node, every)
-            return NONE
-        if name in nodes.PRODUCTS:
-            return self._product(node, *each[-2:])
-        if name in nodes.GATHERS and each[0] & Role.INPUT:
+        does = self.effects[node]
+        if does & Effect.GATHERS and each[0] & Role.INPUT and not self.memory.is_update(base):
+            self.gathers.append(node)
             return Role.GATHERED | (Role.PAGED if each[0] & Role.DENSE else NONE)
-        if name in _EXPONENTIALS and every & (Role.SOFT | Role.CACHED) and not _is_statistic(each):
-            return Role.PROBABILITIES | every & Role.LATENT
-        if name in nodes.REDUCTIONS:
-            return self._reduction(node, every)
+        if not (example.is_floating_point() or example.is_complex() or example.itemsize == 1):
+            is_unpacked = does & (Effect.ELEMENTWISE | Effect.GATHERS) and not every & Role.RANKABLE
+            return every if is_unpacked else NONE
+        if does & Effect.ATTENDS:
+            if _union(each[1:3]) & (Role.CACHED | Role.LATENT):
+                self.attention.append(node)
+            return NONE
+        if does & Effect.CONTRACTS:
+            return self._product(node, *(nodes.operands(node) * 2)[-2:])
+        if does & Effect.REDUCES:
+            return self._reduction(node, every, bool(does & Effect.SUMS))
+        is_statistic = _is_statistic(each)
+        if does & Effect.EXPONENTIATES and every & (Role.SOFT | Role.TERMS) and not is_statistic:
+            return Role.PROBABILITIES
         result = every & ~Role.STATISTIC
-        if name not in _KEEP_INPUT:
-            result &= ~(Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT)
-        by_sign = any(nodes.name(x) in ("gt", "ge") for x in nodes.operands(node))
-        is_smooth = name in _SMOOTH_RECTIFIERS and every & Role.PAGED
-        if (name in _RECTIFIERS or by_sign or is_smooth) and every & Role.SCORES:
+        if not does & Effect.ELEMENTWISE and not self.memory.is_update(base):
+            result &= ~_ELEMENTS
+        if does & Effect.MULTIPLIES and every & _DATA:
+            result |= Role.TERMS
+        is_curved = does & Effect.CURVES or (not does and nodes.is_pointwise(node))
+        is_bent = does & Effect.KINKS or (is_curved and every & Role.PAGED)
+        if is_bent and every & Role.SCORES and not every & Role.LATENT:
             result |= Role.RECTIFIED
-        if nodes.is_pointwise(node) and _is_statistic(each):
-            result |= Role.STATISTIC
-        return result
+        return result | Role.STATISTIC if is_statistic and nodes.is_pointwise(node) else result
 
-    def _filled(self, node: Node) -> Role:
-        fills = (nodes.name(w) in (*nodes.INDEXED, "copy") for w in self.memory.writes(node))
-        return Role.FILLED if any(fills) else NONE
-
-    def _attends(self, node: Node, operands: Role) -> None:
-        self.attention.append(node)
-        if operands & Role.LATENT:
-            self.projected.add(node)
-
-    def _product(self, node: Node, a: Role, b: Role) -> Role:
+    def _product(self, node: Node, *pair: Node) -> Role:
+        a, b = (self[x] for x in pair)
         both = a | b
         for x, y in ((a, b), (b, a)):
             is_value = y & (Role.LATENT | Role.PAGED) or (y & Role.CACHED and not y & Role.SOFT)
             if x & Role.PROBABILITIES and not y & Role.PROBABILITIES and is_value:
-                self._attends(node, both)
+                self.attention.append(node)
                 return NONE
         if a & b & Role.PAGED and both & Role.SCORES and not both & Role.PROBABILITIES:
             self.unweighted.append(node)
-        if both & Role.RECTIFIED and not both & Role.PROBABILITIES:
-            self.indexer.append(node)
+        has_pages = any(x & Role.PAGED and x & Role.GATHERED and not x & Role.SOFT for x in (a, b))
+        if both & Role.RECTIFIED and not both & Role.PROBABILITIES and not has_pages:
+            self.indexer.add(node)
             return Role.LOGITS
-        origin = both & (Role.PAGED | Role.LATENT)
-        if both & Role.SOFT and not both & Role.GATHERED:
-            return Role.SCORES | origin if origin and not both & Role.PROBABILITIES else NONE
+        origin = both & Role.PAGED
+        if both & Role.SOFT and not both & (Role.GATHERED | Role.FILLED):
+            is_keyed = both & (Role.PAGED | Role.LATENT) and not both & Role.PROBABILITIES
+            return Role.SCORES | origin if is_keyed else NONE
         if both & Role.GATHERED:
             self.projections.append(node)
-        pair = nodes.operands(node)[-2:]
         weights = [self.memory.base[x] for x in pair]
         for factor, base, rows in zip(pair, weights, (b, a), strict=True):
             is_matrix = 2 in (nodes.value(factor).ndim, nodes.value(base).ndim)
@@ -135,20 +141,36 @@ class Survey:
                 origin |= Role.LATENT
         if any(weight.meta.get("is_parameter") for weight in weights):
             return both & Role.GATHERED | origin
-        return Role.SCORES | origin if both & (Role.INPUT | Role.GATHERED | Role.LATENT) else NONE
+        return Role.SCORES | origin if both & _DATA else NONE
 
-    def _reduction(self, node: Node, role: Role) -> Role:
-        if nodes.name(node) in ("sum", "mean"):
-            if role & Role.PROBABILITIES and role & Role.CACHED:
+    def _reduction(self, node: Node, role: Role, is_sum: bool) -> Role:
+        if role & Role.PROBABILITIES:
+            if is_sum and role & Role.CACHED:
                 self.attention.append(node)
-            elif role & Role.RECTIFIED and not role & Role.PROBABILITIES:
-                self.indexer.append(node)
-                return Role.LOGITS
-            if not role & Role.SOFT:
-                return (
-                    Role.SCORES | role & Role.PAGED if role & (Role.INPUT | Role.GATHERED) else NONE
-                )
-        return role & Role.SOFT | Role.STATISTIC if role & Role.SOFT else NONE
+            else:
+                self.pooled.add(node)
+        elif is_sum and role & Role.RECTIFIED:
+            self.indexer.add(node)
+            return Role.LOGITS
+        if role & Role.SOFT:
+            return role & Role.SOFT | Role.STATISTIC
+        if is_sum and role & Role.TERMS:
+            return Role.SCORES | role & Role.PAGED
+        return role & Role.LOGITS
+
+    def _ranked(self, ranked: Node) -> None:
+        """Each sum or maximum on the way from a product of queries and keys to a ranking."""
+        pending, seen = [ranked], set()
+        while pending:
+            if (node := pending.pop()) in seen or not self[node] & Role.RANKABLE:
+                continue
+            seen.add(node)
+            pending += [x for x in self.memory.writes(node) if x in self.roles]
+            does = Effect(0) if memory.is_view(node) else self.effects[node]
+            if does & (Effect.REDUCES | Effect.CONTRACTS):
+                self.pooled.add(node)
+            if not does & Effect.CONTRACTS or node in self.indexer:
+                pending += nodes.operands(node)
 
 
 def _is_statistic(roles: list[Role]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from compile_paged.ir.expr import INT, TRUE, Expr, slot
+from compile_paged.ir.expr import INT, ONE, TRUE, ZERO, Expr, const, slot, var
 
 PEAK, MIXED = slot("m"), slot("o")
 HEAD_SUM, LOGIT, COLUMN = slot("heads"), slot("logit"), slot("column", INT)
@@ -119,6 +119,18 @@ class Indexer(Tiled):
     fill: Expr  # a constant
     rank: Expr | None
     pool: Literal["sum", "max"] = "sum"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul(Indexer):
+    """One product for each row and key, stored as LOGIT. Any kernel for indexers computes it."""
+
+    lo: Expr = ZERO
+    head: Expr = var("h", ONE)  # noqa: RUF009
+    term: Expr = dot_slot(0)  # noqa: RUF009
+    logit: Expr = HEAD_SUM
+    fill: Expr = const(0.0)  # noqa: RUF009
+    rank: Expr | None = None
 
 
 @dataclass(frozen=True)

@@ -12,22 +12,21 @@ from dataclasses import dataclass
 
 import torch
 
-from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, ZERO, Expr, buffer, depends, find, load, var
-from compile_paged.ir.spec import Array, Dot, Indexer, Store
+from compile_paged.ir import scalar, spec
+from compile_paged.ir.expr import ZERO, Expr, depends, find, load, var
+from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scene, Scratch
+from compile_paged.passes.fusion import Scene, scratch
 from compile_paged.passes.lift.lifter import Lifter
 from compile_paged.passes.recognise import digits, factors, tiles
-from compile_paged.passes.survey import Role
 
 
 def _projection(products: tiles.Products, e: Expr, name: str) -> tuple[Expr, Expr, Expr] | None:
     """(axis, row, weight), if `e` is the sum over the axis of a cache's row times a weight."""
     scene, lifter, key = products.scene, products.lifter, products.key
     e = factors.unrounded(e)
-    if not tiles.is_product(e, key) or not scene.survey[e.attr.node] & Role.LATENT:
+    if not tiles.is_product(e, key):
         return None
     axis = var(name, lifter.extent(e))
     term = lifter.close(lifter.open(e, axis))
@@ -40,33 +39,17 @@ def _projection(products: tiles.Products, e: Expr, name: str) -> tuple[Expr, Exp
     return (axis, row, weight) if axis.extent.attr <= tiles.MAX_DEPTH else None
 
 
-def _scratch(
-    label: str, owner: object, axes: Sequence[Expr], dtype: torch.dtype
-) -> tuple[Expr, Expr]:
-    """A buffer with an element for each point of `axes`, and that element's address."""
-    array = Array(dtype, (scalar.count(axes),), (ONE,))
-    return buffer(Scratch(label, owner, array), dtype), algebra.flatten(
-        axes, [v.extent for v in axes]
-    )
-
-
-def _product(dot: Dot, column: Expr, store: Store) -> Indexer:
-    """`store` of a product for each `column`. That is an indexer of one head, without a ReLU."""
+def _product(dot: Dot, column: Expr, store: Store) -> Matmul:
+    """`store` of a product for each `column`."""
     key = var(tiles.KEY, column.extent)
-    step = Indexer(
+    step = Matmul(
         batch=(),
         rows=(),
         key=column,
         dots=(dot,),
         operands=factors.operand_type([dot.q, dot.k]),
-        lo=ZERO,
         hi=column.extent,
         outputs=(dataclasses.replace(store, value=spec.LOGIT, columns=(column,)),),
-        head=var("h", ONE),
-        term=spec.dot_slot(0),
-        logit=spec.HEAD_SUM,
-        fill=scalar.NEG_INF,
-        rank=None,
     )
     axes = [v for v in digits.variables(store.address) if v is not column]
     names = {column: key, dot.axis: var("d0", dot.axis.extent)}
@@ -78,13 +61,13 @@ class Products(tiles.Products):
 
     def __init__(self, scene: Scene, lifter: Lifter, key: Expr) -> None:
         super().__init__(scene, lifter, key)
-        self.before: list[Indexer] = []
+        self.before: list[Matmul] = []
 
     def piece(self, axis: Expr, term: Expr) -> Expr:
         parts = self.factors(term, axis)
         keys = [f for f in parts if self.key in f.free and axis in f.free]
         name = f"{axis.attr}c"
-        found = self.scene.projects and len(keys) == 1 and _projection(self, keys[0], name)
+        found = len(keys) == 1 and _projection(self, keys[0], name)
         if not found or axis in found[1].free:
             return super().piece(axis, term)
         inner, row, weight = found
@@ -94,7 +77,7 @@ class Products(tiles.Products):
         axes = [v for v in digits.variables(dot.q, weight) if v not in (axis, inner)] + [inner]
         node = factors.unrounded(keys[0]).attr.node
         dtype = nodes.value(node).dtype
-        moved, address = _scratch(f"queries{len(self.before)}", self, axes, dtype)
+        moved, address = scratch(f"queries{len(self.before)}", self, axes, dtype)
         self.before.append(_product(dot, inner, Store(moved, dtype, address, ZERO)))
         product = self.add(inner, scalar.floating("mul", load(moved, address, dtype), row))
         return factors.product([product, *scales])
@@ -110,12 +93,12 @@ class Values:
 
     def apply(
         self, result: Store, axes: Sequence[Expr], features: Sequence[Expr]
-    ) -> tuple[Store, Indexer]:
+    ) -> tuple[Store, Matmul]:
         """(the attention's store, the step that makes `result` of it)."""
         if len(features) != 1 or depends(result.value, features):
             raise Decline("the values' weight cannot be moved", self.node, "absorb it by hand")
         (column,), dtype = result.columns, nodes.value(self.node).dtype
-        mixed, address = _scratch("mixed", result.buffer.attr, [*axes, column], dtype)
+        mixed, address = scratch("mixed", result.buffer.attr, [*axes, column], dtype)
         weight = scalar.substitute(self.weight, {self.axis: column})
         dot = Dot(column, load(mixed, address, dtype), weight)
         store = Store(mixed, dtype, address, result.value, (column,))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +11,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ONE, ZERO, Expr, depends, find, var, walk
-from compile_paged.ir.spec import MIXED, Indexer, Store
+from compile_paged.ir.spec import MIXED, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
@@ -19,13 +21,15 @@ from compile_paged.passes.recognise.attention_steps import Draft, steps
 from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term
 from compile_paged.passes.survey import Role
 
+MAX_KEY_AXES = 3
 
-def recognise(scene: Scene, root: Node, together: bool) -> list[Fusion]:
-    """The op for a candidate, last. With `together` it also returns the statistics that other
-    code needs; without, for when that code feeds the op itself, each has an op of its own."""
-    chain = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user, together))
+
+def recognise(scene: Scene, root: Node) -> list[Fusion]:
+    """The op for a candidate, last. It also returns the statistics that other code needs, except
+    those that feed it or are of other scores: those have ops before it."""
+    chain = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user))
     try:
-        main = _matched(scene, chain)
+        main = _Match(scene, chain)
     except Mismatch as why:
         raise why if causes.reads_pages(scene, root) else Unrelated(why.reason) from None
     products = [closed.attr.node for closed in main.products.closed if closed.op == "closed"]
@@ -37,22 +41,34 @@ def recognise(scene: Scene, root: Node, together: bool) -> list[Fusion]:
     loaded = {ref.base for ref in refs(*main.expressions())}
     if kept := next((node for node in region if node in loaded), None):
         raise survivors.needed("scores", survivors.summary(kept, region) or kept)
-    separate = []
-    for statistic in _values(reductions):
-        if statistic in scene.survey.attention and statistic not in main.lifter.seen:
-            continue  # another product with the same probabilities: a candidate of its own
-        if statistic in loaded or survivors.outlives(scene, statistic, absorbed):
-            if together and statistic not in loaded:
-                main.add(statistic)
-            else:
-                separate.append(_matched(scene, [statistic]).fusion())
-    return [*separate, main.fusion()]
+    # Another product with the same probabilities is a candidate of its own.
+    others = [x for x in reductions if x in scene.survey.attention and x not in main.lifter.seen]
+    start = min(map(scene.memory.when, absorbed))
+    statistics = list(_values([x for x in reductions if x not in others]))
+    used = loaded | scene.loaded
+    needed = [x for x in statistics if x in used or survivors.outlives(scene, x, absorbed)]
+    wanted = survivors.ancestors(scene, others, start).difference(needed)
+    main.take([x for x in statistics if x in wanted])
+    matches = [main]
+    while needed := matches[0].take(needed):
+        statistic = max(needed, key=scene.memory.when)
+        needed.remove(statistic)
+        try:
+            matches.insert(0, _Match(scene, [statistic]))
+        except Decline:
+            raise Decline(
+                f"{nodes.label(statistic)} also reads the scores, and is not a maximum or a sum of "
+                "their exponentials along the keys",
+                statistic,
+                "drop this use of the scores, or compute it from a product of its own",
+            ) from None
+    return [match.fusion() for match in matches]
 
 
-def _continues(scene: Scene, node: Node, user: Node, normalise: bool) -> bool:
-    if scene.memory.writes(node):
+def _continues(scene: Scene, node: Node, user: Node) -> bool:
+    if scene.memory.writes(node) or user in scene.replaced:
         return False
-    if normalise and nodes.name(user) == "div" and user.args[0] is node and not user.kwargs:
+    if nodes.name(user) == "div" and user.args[0] is node and not user.kwargs:
         divisor, same = user.args[1], scene.sizes.shape(user) == scene.sizes.shape(node)
         return same and nodes.is_tensor(divisor) and bool(scene.survey[divisor] & Role.STATISTIC)  # type: ignore[index]
     return tiles.rearranges(node, user)
@@ -66,21 +82,11 @@ def _values(reductions: Sequence[Node]) -> Iterator[Node]:
             yield from (u for u in node.users if u.target is operator.getitem and u.users)
 
 
-def _matched(scene: Scene, chain: list[Node]) -> _Match:
-    try:
-        return _Match(scene, chain, swapped=False)
-    except Mismatch as first:
-        try:
-            return _Match(scene, chain, swapped=True)
-        except Decline:
-            raise first from None
-
-
 class _Match:
     """`chain` runs from the reduction to the node that the op replaces."""
 
-    def __init__(self, scene: Scene, chain: list[Node], swapped: bool) -> None:
-        self.scene, self.root, self.top, self.swapped = scene, chain[0], chain[-1], swapped
+    def __init__(self, scene: Scene, chain: list[Node]) -> None:
+        self.scene, self.root, self.top = scene, chain[0], chain[-1]
         self.forced = set(chain)
         horizon = scene.memory.position[self.top]
         policy = tiles.inlining(scene, chain)
@@ -88,7 +94,8 @@ class _Match:
             scene.memory, scene.sizes, horizon, lambda n, at: n in self.forced or policy(n, at)
         )
         index = digits.refine(digits.fresh(scene.sizes.shape(self.top)), self._probe)
-        result, closed, self.key, position = self._lift(self.top, index)
+        result, closed, self.key = self._lift(self.top, index)
+        position = self._position(closed, self.key)
         self.products = absorb.Products(scene, self.lifter, self.key)
         self.softmax = Softmax(self.products)
         self.axes = digits.variables(*index)
@@ -98,12 +105,16 @@ class _Match:
         self.joined: dict[Expr, Expr] = {}
         self.projection: absorb.Values | None = None
         body = self.lifter.open(closed, position)
-        if scene.projects and self.root in scene.survey.projected and closed.attr.part != "product":
+        if self.root in scene.survey.attention and closed.attr.part != "product":
             body, self.projection = absorb.values(self.products, body)
         body = self.products.extract(body)
         self.axes += [self.projection.axis] if self.projection else []
         tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
-        body = body if self.products.dots else self._unit_head(body)
+        body = body if self.products.dots else self.products.of_one_element(body)
+        if not self.products.dots:
+            exponentials = find("exp", body)
+            tiles.require_visible(scene, self.lifter, self.key, Role.PAGED, "scores", *exponentials)
+            raise Unrelated("the scores are no product of queries and keys")
         keys = [d.k for d in self.products.dots]
         self.caches = tiles.require_cache(scene, self.lifter, self.key, "keys", *keys)
         if closed.attr.kind == "sum" and self.root in scene.survey.attention:
@@ -118,15 +129,15 @@ class _Match:
             raise Mismatch("the minimum of the scores is needed", self.root, "drop this use")
         columns: list[Expr] = [self.feature] if self.feature else []
         self.outputs = [self._output(self.top, index, result, *columns)]
-        self.after: tuple[Indexer, ...] = ()
+        self.after: tuple[Matmul, ...] = ()
         if self.projection:
             self.outputs[0], step = self.projection.apply(self.outputs[0], self.axes, self.spare)
             self.after = (step,)
         self.replaces = [self.top]
         scene.sizes.fix_divisors(self.expressions(), self.caches)
 
-    def _lift(self, node: Node, index: Index) -> tuple[Expr, Expr, Expr, Expr]:
-        """(the node's value, the reduction in it, the key, the key's place in that reduction)."""
+    def _lift(self, node: Node, index: Index) -> tuple[Expr, Expr, Expr]:
+        """(the node's value, the reduction in it, the key)."""
         result = self.lifter.at(node, index, self.scene.memory.position[node] + 1)
         root = self.root if node is self.top else node
         own = [c for c in find("closed", result) if c.attr.node is root]
@@ -137,37 +148,39 @@ class _Match:
         key = var(tiles.KEY, self.lifter.extent(closed))
         if key.extent is ZERO:
             raise Unrelated("there are no keys")
-        if not self.swapped:
-            return result, closed, key, key
-        # A product over a page axis and an offset axis may order the two either way.
-        for division in find("div", self.lifter.open(closed, key)):
-            minor = division.args[1]
-            if division.args[0] is key and (major := algebra.quotient(key.extent, minor)):
-                high, low = algebra.divide(key, major)
-                return result, closed, key, algebra.add(algebra.mul(low, minor), high)
-        raise Mismatch("the keys lie along one axis")
+        return result, closed, key
+
+    def _position(self, closed: Expr, key: Expr) -> Expr:
+        """Where the sum has each key. Over several axes, such as pages and offsets, it may count
+        them in another order than the softmax does."""
+
+        def products(reduction: Expr, at: Expr) -> set[Expr]:
+            term = self.lifter.open(reduction, at)
+            return {c for c in find("closed", term) if tiles.is_product(c, key)}
+
+        place = var("place", key.extent)
+        (place,) = digits.refine((place,), lambda at: find("closed", self.lifter.open(closed, *at)))
+        parts = digits.variables(place)
+        if not 1 < len(parts) <= MAX_KEY_AXES:
+            return key
+        statistics = [c for c in find("closed", self.lifter.open(closed, key)) if key not in c.free]
+        alike = [c for c in statistics if self.lifter.extent(c) is key.extent]
+        theirs = {p for statistic in alike for p in products(statistic, key)}
+        for order in itertools.permutations(parts) if theirs else ():
+            values = algebra.unflatten(key, [v.extent for v in order])
+            at = scalar.substitute(place, dict(zip(order, values, strict=True)))
+            if products(closed, at) & theirs:
+                return at
+        return key
 
     def _probe(self, index: Index) -> list[Expr]:
-        result, closed, key, position = self._lift(self.top, index)
-        found = [result, *tiles.opened(self.lifter, self.lifter.open(closed, position), key)]
+        result, closed, key = self._lift(self.top, index)
+        term = self.lifter.open(closed, self._position(closed, key))
+        found = [result, *tiles.opened(self.lifter, term, key)]
         if not digits.splits(found, digits.variables(*index)):
             divisions = [e for e in walk(*found) if e.op in ("div", "mod") and key not in e.free]
             self.scene.sizes.fix_divisors(divisions)
         return found
-
-    def _unit_head(self, body: Expr) -> Expr:
-        """With a head size of one, a product may be written with no sum."""
-        for e in walk(*find("exp", body)):
-            if e.op == "mul" and sum(self.key in a.free for a in e.args) == 1:
-                cached = tiles.caches(self.scene, self.key, e)
-                if cached and all(find("load", a) and not find("closed", a) for a in e.args):
-                    self.products.closed[e] = self.products.add(var("d0", ONE), e)
-                    self.products.refresh()
-                    return scalar.substitute(body, {e: self.products.closed[e]})
-        tiles.require_visible(
-            self.scene, self.lifter, self.key, Role.PAGED, "scores", *find("exp", body)
-        )
-        raise Unrelated("the scores are no product of queries and keys")
 
     def _mix(self, term: Term, closed: Expr) -> Expr:
         """Features are the axes of the result that only the values depend on."""
@@ -183,7 +196,7 @@ class _Match:
                 reason = "the values are scaled after they are projected"
                 raise Decline(reason, self.root, "scale the weight instead")
         is_statistic = not features and not tiles.caches(self.scene, self.key, *cached)
-        if is_statistic and nodes.name(self.root) in nodes.REDUCTIONS:
+        if is_statistic and self.scene.survey.reduces(self.root):
             raise Unrelated("no values are summed")
         self.scene.sizes.require_constant(*(v.extent for v in features))
         self.feature = var("e", scalar.count(features))
@@ -216,9 +229,32 @@ class _Match:
         value = join(self.softmax.express(value))
         return self.scene.result(Result(node), tuple(map(join, index)), value, *columns)
 
-    def add(self, node: Node) -> None:
-        """Return a statistic too. Its index space is matched to ours through the product's."""
+    def take(self, statistics: list[Node]) -> list[Node]:
+        """Return these too. What is left feeds this op, or is of other scores."""
+        start = min(map(self.scene.memory.when, statistics), default=math.inf)
+        inputs = (node for ref in refs(*self.expressions()) for node in ref if node)
+        feeds = survivors.ancestors(self.scene, inputs, start)
+        return [node for node in statistics if node in feeds or not self._add(node)]
+
+    def _add(self, node: Node) -> bool:
         self.forced.add(node)
+        found = len(self.products.dots), len(self.products.closed)
+        try:
+            index = self._aligned(node)
+            value, closed, _ = self._lift(node, index)
+            self.softmax.known[closed] = self.softmax.resolve(closed)
+        except (Mismatch, Unrelated):
+            # Index spaces may still line up once the head counts are numbers.
+            self.scene.sizes.prefer_constant(*(v.extent for v in self.axes))
+            self.products.forget(*found)
+            self.forced.remove(node)
+            return False
+        self.outputs.append(self._output(node, index, value))
+        self.replaces.append(node)
+        return True
+
+    def _aligned(self, node: Node) -> Index:
+        """The element of a statistic that each of our rows gives, found through the product."""
 
         def place(closed: Expr) -> Expr:
             flat = algebra.flatten(closed.args, self.scene.sizes.shape(closed.attr.node))
@@ -231,13 +267,7 @@ class _Match:
             products = find("closed", self.lifter.open(closed, self.key))
             return [place(c) for c in products if c.attr == ours.attr][:1]
 
-        swapped, self.swapped = self.swapped, False
-        mismatch = Decline(
-            f"{nodes.label(node)} also reads the scores, and is not a maximum or a sum of their "
-            "exponentials along the keys",
-            node,
-            "drop this use of the scores, or compute it from a product of its own",
-        )
+        mismatch = Mismatch("the statistic is not one for each row")
         index = digits.refine(digits.fresh(self.scene.sizes.shape(node), "j"), theirs)
         self.scene.sizes.fix_divisors(theirs(index))
         own, target = digits.variables(*index), place(ours) if ours.op == "closed" else ONE
@@ -245,25 +275,13 @@ class _Match:
         for v in own:
             stride = next((algebra.coefficient(flat, v)[0] for flat in theirs(index)), None)
             if stride is None or not stride.static or not algebra.at_most(1, stride):
-                raise self._unaligned(mismatch)
+                raise mismatch
             mapping[v] = algebra.mod(algebra.div(target, stride), v.extent)
         index = tuple(scalar.substitute(i, mapping) for i in index)
         covers = all(any(v in i.free for i in index) for v in self.axes)
         if not covers or scalar.count(own) is not scalar.count(self.axes):
-            raise self._unaligned(mismatch)
-        value, closed, _, _ = self._lift(node, index)
-        self.swapped = swapped
-        try:
-            self.softmax.known[closed] = self.softmax.resolve(closed)
-        except Mismatch:
-            raise self._unaligned(mismatch) from None
-        self.outputs.append(self._output(node, index, value))
-        self.replaces.append(node)
-
-    def _unaligned(self, why: Decline) -> Decline:
-        """Index spaces may still line up once the head counts are numbers."""
-        self.scene.sizes.prefer_constant(*(v.extent for v in self.axes))
-        return why
+            raise mismatch
+        return index
 
     def expressions(self) -> list[Expr]:
         assert self.softmax.main is not None

@@ -16,16 +16,15 @@ from compile_paged.ir.expr import (
     TRUE,
     ZERO,
     Expr,
-    buffer,
     const,
     find,
     load,
     var,
 )
 from compile_paged.ir.scalar import F0, F1, NEG_INF, floating
-from compile_paged.ir.spec import PEAK, Array, Attention, Dot, Store
+from compile_paged.ir.spec import PEAK, Attention, Dot, Store
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scratch
+from compile_paged.passes.fusion import scratch
 from compile_paged.passes.recognise import factors, masks, tiles
 from compile_paged.passes.recognise.softmax import UNGATED, simplify
 
@@ -76,10 +75,7 @@ def steps(draft: Draft) -> tuple[Attention, ...]:
             draft.root,
             "use one mask for both, or mask the scores alone",
         )
-    extents = tuple(v.extent for v in draft.axes)
-    array = Array(FLOAT, (algebra.mul(*extents),), (ONE,))
-    peaks = buffer(Scratch("peaks", draft.root, array), FLOAT)
-    row = algebra.flatten(draft.axes, extents)
+    peaks, row = scratch("peaks", draft.root, draft.axes, FLOAT)
     first = _step(draft, core, live, [*draft.outputs, Store(peaks, FLOAT, row, PEAK)])
     peak = load(peaks, row, FLOAT)
     if leaks:

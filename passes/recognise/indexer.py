@@ -1,56 +1,65 @@
-"""The sparse indexer: logits summed over heads, and the top-k of them."""
+"""Indexers: scores that are pooled over heads or queries into one for each key, and their top-k.
+
+That covers DeepSeek's lightning indexer, the selection of blocks by their summaries, and the
+attention that each key receives, as eviction wants it.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import FALSE, FLOAT, TRUE, Axis, Expr, const, depends, find, var
-from compile_paged.ir.spec import COLUMN, HEAD_SUM, LOGIT, Indexer
+from compile_paged.ir.expr import FALSE, FLOAT, ONE, TRUE, Axis, Expr, const, depends, find, var
+from compile_paged.ir.spec import COLUMN, HEAD_SUM, LOGIT, Store
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
-from compile_paged.passes.lift.lifter import Index, Lifter
+from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
-from compile_paged.passes.recognise import digits, factors, masks, survivors, tiles
+from compile_paged.passes.recognise import digits, factors, indexer_steps, masks, survivors, tiles
 from compile_paged.passes.survey import Role
+
+MAX_FOLLOWED = 200  # nodes between the logits and their ranking
 
 
 def recognise(scene: Scene, root: Node) -> Fusion:
-    """`root` sums over heads. Where its logits have other uses, they are what the op returns."""
+    """`root` pools the scores, or is their product. The op takes the top-k too where it can."""
     after = _downstream(scene, root)
-    selections = [node for node in after if nodes.name(node) == "topk"]
+    rankings = [node for node in after if nodes.name(node) in nodes.RANKINGS]
+    selections = [node for node in rankings if nodes.name(node) == "topk"]
+    if root not in scene.survey.indexer and any(x in scene.survey.attention for x in after):
+        raise Unrelated("the scores weigh values too")
     try:
         if len(selections) == 1 and (given := nodes.arguments(selections[0]))["largest"]:
             try:
-                return _match(scene, root, given["self"], given["dim"], selections[0])
+                return _Match(scene, root, given["self"], given["dim"], selections[0]).fusion(True)
             except Decline:
                 pass
         top = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user))[-1]
-        axes = [d for d, n in enumerate(scene.sizes.shape(top)) if n is not scalar.ONE]
+        axes = [d for d, n in enumerate(scene.sizes.shape(top)) if n is not ONE]
         for axis in axes[:0:-1]:
             try:
-                return _match(scene, root, top, axis, None, gathered=not selections)
+                return _Match(scene, root, top, axis, None).fusion(bool(rankings))
             except Unrelated:
                 continue
-        return _match(scene, root, top, (axes or [0])[0], None, gathered=not selections)
+        return _Match(scene, root, top, (axes or [0])[0], None).fusion(bool(rankings))
     except Decline as why:
-        if selections or isinstance(why, Unrelated):
+        if selections and root in scene.survey.indexer:
             raise
-        raise Unrelated(why.reason) from None
+        raise Unrelated(why.reason, why.node, why.advice) from None
 
 
 def _downstream(scene: Scene, root: Node) -> list[Node]:
     found: dict[Node, None] = {}
     pending = [root]
-    while pending and len(found) < 200:
+    while pending and len(found) < MAX_FOLLOWED:
         for user in survivors.followers(scene, pending.pop()):
-            if user not in found and nodes.name(user) not in nodes.PRODUCTS:
+            if user not in found:
                 found[user] = None
-                if nodes.is_tensor(user) and scene.survey[user] & Role.LOGITS:
+                carries = scene.survey[user] & Role.RANKABLE or not nodes.is_tensor(user)
+                if carries and nodes.name(user) not in nodes.RANKINGS:
                     pending.append(user)
     return list(found)
 
@@ -58,100 +67,153 @@ def _downstream(scene: Scene, root: Node) -> list[Node]:
 def _continues(scene: Scene, node: Node, user: Node) -> bool:
     if scene.memory.writes(node) or not nodes.is_tensor(user) or memory.changes_data(user):
         return False
+    if user in scene.replaced:
+        return False
     same = scene.sizes.shape(user) == scene.sizes.shape(node)
     is_logit = nodes.value(user).dtype in (FLOAT, *factors.HALVES)
     return tiles.rearranges(node, user) or (same and is_logit and nodes.is_pointwise(user))
 
 
-def _match(
-    scene: Scene,
-    root: Node,
-    logits: Node,
-    axis: int,
-    selection: Node | None,
-    gathered: bool = False,
-) -> Fusion:
-    time = scene.memory.position[selection] if selection else scene.memory.position[logits] + 1
-    lifter = Lifter(scene.memory, scene.sizes, time - (not selection), tiles.inlining(scene, []))
-    shape = scene.sizes.shape(logits)
-    if not shape:
-        raise Unrelated("the sum is a single number")
-    axis %= len(shape)
-    key = var(tiles.KEY, shape[axis])
+class _Match:
+    """`logits` has the keys along `axis`. The op replaces `selection`, or else `logits`."""
 
-    def lift(index: Index) -> tuple[Expr, Expr, Expr, Expr]:
-        logit = lifter.at(logits, (*index[:axis], key, *index[axis:]), time)
-        own = [c for c in find("closed", logit) if c.attr.node is root]
-        if len(own) != 1:
-            tiles.require_visible(scene, lifter, key, Role.LOGITS, "logits", logit)
+    def __init__(
+        self, scene: Scene, root: Node, logits: Node, axis: int, selection: Node | None
+    ) -> None:
+        self.scene, self.root, self.logits, self.selection = scene, root, logits, selection
+        self.time = scene.memory.position[selection or logits] + (not selection)
+        horizon = scene.memory.position[selection or logits]
+        self.lifter = Lifter(scene.memory, scene.sizes, horizon, tiles.inlining(scene, []))
+        shape = scene.sizes.shape(logits)
+        if not shape:
+            raise Unrelated("the sum is a single number")
+        self.axis = axis % len(shape)
+        self.key = var(tiles.KEY, shape[self.axis])
+        index = replaced(digits.fresh(shape), self.axis)
+        *_, heads = self._lift(index, ())
+
+        def probe(both: Index) -> list[Expr]:
+            logit, _, term, _ = self._lift(both[: len(index)], both[len(index) :])
+            return [logit, *tiles.opened(self.lifter, term, self.key)]
+
+        both = digits.refine((*index, *heads), probe)
+        self.index, self.heads = both[: len(index)], both[len(index) :]
+
+    def _at(self, index: Index, column: Expr) -> Index:
+        return (*index[: self.axis], column, *index[self.axis :])
+
+    def _lift(self, index: Index, heads: Index) -> tuple[Expr, Expr, Expr, Index]:
+        """(a logit, the reduction in it, one term of that, the place of the term).
+
+        A sum of sums is one sum, and likewise for maxima. A bare product is its own only term.
+        """
+        logit = self.lifter.at(self.logits, self._at(index, self.key), self.time)
+        own = [c for c in find("closed", logit) if c.attr.node is self.root]
+        if len(own) != 1 or self.key not in own[0].free or own[0].attr.kind == "min":
+            tiles.require_visible(self.scene, self.lifter, self.key, Role.LOGITS, "logits", logit)
             raise Unrelated("the sum over heads is not used once")
-        head = var("h", lifter.extent(own[0]))
-        return logit, own[0], head, lifter.open(own[0], head)
+        term, places = own[0], []
+        while (pool := self._pool(term, own[0].attr.kind)) is not None:
+            level, extent = len(places), self.lifter.extent(pool)
+            place = (*heads[level:], *digits.fresh([extent], f"h{level}"))[0]
+            inner = self.lifter.open(pool, place)
+            is_product = not any(tiles.is_product(c, self.key) for c in find("closed", inner))
+            if is_product and (places or self.root not in self.scene.survey.indexer):
+                break
+            term = scalar.substitute(term, {pool: inner})
+            places.append(place)
+        return logit, own[0], term, tuple(places)
 
-    def probe(index: Index) -> list[Expr]:
-        logit, _, _, term = lift(index)
-        return [logit, *tiles.opened(lifter, term, key)]
+    def _pool(self, term: Expr, kind: str) -> Expr | None:
+        """The reduction that `term` is, but for roundings and, in a sum, a fixed scale."""
+        parts = factors.flatten(term, lambda e: kind == "sum" or factors.is_rounding(e))
+        pool, *others = [f for f in parts if not f.static] or [term]
+        return pool if not others and pool.op == "closed" and pool.attr.kind == kind else None
 
-    index = digits.refine(replaced(digits.fresh(shape), axis), probe)
-    logit, closed, head, term = lift(index)
-    products = tiles.Products(scene, lifter, key)
-    term = lifter.close(factors.without_roundings(products.extract(term), products.slots))
-    tiles.require_visible(scene, lifter, key, Role.SCORES, "per-head scores", term)
-    keys = [d.k for d in products.dots]
-    caches = tiles.require_cache(scene, lifter, key, "keys", *keys)
-    if any(head in k.free for k in keys):
-        raise Unrelated("the heads do not share one key")
-    scene.sizes.require_constant(head.extent)
-    sources = [c.attr.node for c in products.closed]
-    _, others = survivors.frontier(scene, sources, [root], [], "per-head scores")
-    if selection:
-        others += survivors.frontier(scene, [root], [selection], [], "logits")[1]
-    if others:
-        raise Decline("the scores are also reduced here", others[0], "drop this use of the scores")
+    def fusion(self, is_ranked: bool) -> Fusion:
+        scene, lifter, key = self.scene, self.lifter, self.key
+        logit, closed, term, _ = self._lift(self.index, self.heads)
+        is_weight = bool(scene.survey[self.root] & Role.PROBABILITIES)
+        if is_weight and all(key in c.free for c in find("closed", term)):
+            raise Unrelated("the probabilities are summed along the keys")
+        products = tiles.Products(scene, lifter, key)
+        term = lifter.close(factors.without_roundings(products.extract(term), products.slots))
+        tiles.require_visible(scene, lifter, key, Role.SOFT, "per-head scores", term)
+        keys = [d.k for d in products.dots]
+        caches = tiles.require_cache(scene, lifter, key, "keys", *keys)
+        self._require_sole_use([c.attr.node for c in products.closed], is_weight)
+        logit = lifter.close(scalar.substitute(logit, {closed: HEAD_SUM}))
+        draft = indexer_steps.Draft(
+            axes=digits.variables(*self.index),
+            heads=digits.variables(*self.heads),
+            key=key,
+            dots=products.dots,
+            pool=closed.attr.kind,
+            term=term,
+            logit=logit,
+            root=self.root,
+        )
+        _mask(draft)
+        is_gathered = bool(find("index", *keys))
+        if self.root in scene.survey.indexer:
+            if any(depends(k, draft.heads) for k in keys):
+                raise Unrelated("the heads do not share one key")
+            if not (is_gathered or is_ranked or draft.live is not TRUE):
+                raise Unrelated("the keys are neither gathered nor masked, and none is selected")
+        elif not is_gathered:
+            operands = refs(*(x for d in products.dots for x in (d.q, d.k)))
+            inputs = [ref.base for ref in operands if scene.memory.is_input(ref.base)]
+            if any(scene.memory.rank(x) == 2 for x in inputs):
+                raise Unrelated("the product is with a plain matrix, as a router's is")
+        steps = indexer_steps.steps(scene, draft, *self._outputs())
+        scene.sizes.fix_divisors(spec.expressions(steps), caches)
+        replaces = [self.selection or self.logits]
+        return Fusion("indexer", steps, replaces, self.root, list(lifter.seen))
 
-    logit = lifter.close(scalar.substitute(logit, {closed: HEAD_SUM}))
-    live, fill = _mask(logit, key)
-    if gathered and live is TRUE and not find("index", *keys):
-        raise Unrelated("the keys are neither gathered nor masked, and none is selected")
-    lo, hi, residue = masks.bounds(live, key)
-    step = Indexer(
-        batch=(),
-        rows=(),
-        key=key,
-        dots=tuple(products.dots),
-        operands=factors.operand_type([x for d in products.dots for x in (d.q, d.k)]),
-        lo=lo,
-        hi=hi,
-        live=residue,
-        outputs=(),
-        head=head,
-        term=term,
-        logit=factors.without_roundings(masks.assume(logit, scalar.conjuncts(live)), [HEAD_SUM]),
-        fill=fill,
-        rank=None,
-    )
-    if selection:
-        rank = var(Axis.RANK, scene.sizes.of(nodes.arguments(selection)["k"]))
-        at = (*index[:axis], rank, *index[axis:])
-        outputs = [
-            scene.result(Result(selection, i), at, x, rank) for i, x in enumerate((LOGIT, COLUMN))
-        ]
-        step = dataclasses.replace(step, rank=rank, outputs=tuple(outputs))
-    else:
-        output = scene.result(Result(logits), (*index[:axis], key, *index[axis:]), LOGIT, key)
-        step = dataclasses.replace(step, outputs=(output,))
-    scene.sizes.fix_divisors(spec.expressions(step), caches)
-    step = tiles.arrange(step, digits.variables(*index))
-    return Fusion("indexer", (step,), [selection or logits], root, list(lifter.seen))
+    def _require_sole_use(self, products: list[Node], is_weight: bool) -> None:
+        """Probabilities may also go to an attention, which is an op of its own."""
+        scene, ends = self.scene, self.scene.survey.attention if is_weight else []
+        others = []
+        if self.root not in products:
+            roots = [nodes.producer(self.root)]
+            _, others = survivors.frontier(scene, products, roots, ends, "per-head scores")
+            others = [] if is_weight else [x for x in others if x not in self.lifter.seen]
+        if self.selection:
+            others += survivors.frontier(scene, [self.root], [self.selection], [], "logits")[1]
+        if others:
+            advice = "drop this use of the scores"
+            raise Decline("the scores are also reduced here", others[0], advice)
+
+    def _outputs(self) -> tuple[Expr | None, tuple[Store, ...]]:
+        if not self.selection:
+            at = self._at(self.index, self.key)
+            return None, (self.scene.result(Result(self.logits), at, LOGIT, self.key),)
+        rank = var(Axis.RANK, self.scene.sizes.of(nodes.arguments(self.selection)["k"]))
+        return rank, tuple(
+            self.scene.result(Result(self.selection, i), self._at(self.index, rank), x, rank)
+            for i, x in enumerate((LOGIT, COLUMN))
+        )
 
 
-def _mask(logit: Expr, key: Expr) -> tuple[Expr, Expr]:
-    """(which keys must be scored, what the others score). A fill must be one known number."""
-    dead = masks.dead(logit, key, frozenset([HEAD_SUM]))
-    if dead.condition is not FALSE and len(dead.fills) == 1:
-        (fill,) = dead.fills
+def _mask(draft: indexer_steps.Draft) -> None:
+    """Find which keys must be scored, and what the others score: one known number."""
+    slots = frozenset(map(spec.dot_slot, range(len(draft.dots))))
+    inner = masks.dead(draft.term, draft.key, slots)
+    if inner.fills == {-math.inf} and not depends(inner.condition, draft.heads):
+        dead = scalar.substitute(draft.logit, {HEAD_SUM: scalar.NEG_INF})
+        if dead is scalar.NEG_INF and _is_filled(draft.term, inner.condition):
+            draft.logit = scalar.where(inner.condition, dead, draft.logit)
+    outer = masks.dead(draft.logit, draft.key, frozenset([HEAD_SUM]))
+    if outer.condition is not FALSE and len(outer.fills) == 1:
+        (fill,) = outer.fills
         if not math.isnan(fill):
-            return scalar.negate(dead.condition), const(fill)
-    if not depends(logit, [HEAD_SUM]):
+            draft.live, draft.fill = scalar.negate(outer.condition), const(fill)
+    if not depends(draft.logit, [HEAD_SUM]):
         raise Unrelated("the logits are constant")
-    return TRUE, scalar.NEG_INF
+    facts = scalar.conjuncts(draft.live)
+    draft.term = masks.assume(draft.term, facts)
+    draft.logit = factors.without_roundings(masks.assume(draft.logit, facts), [HEAD_SUM])
+
+
+def _is_filled(term: Expr, condition: Expr) -> bool:
+    return masks.assume(term, [condition, *scalar.conjuncts(condition)]) is scalar.NEG_INF

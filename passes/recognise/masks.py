@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
@@ -129,18 +129,42 @@ def _hull(condition: Expr, key: Expr) -> tuple[Expr, Expr, bool]:
         sides = (scalar.compare(op, *condition.args) for op in ("ge", "le"))
         return _hull(scalar.all_of(*sides), key)
     if condition.op in ("and", "or"):
-        los, his, exact = zip(*(_hull(c, key) for c in condition.args), strict=True)
+        parts = [_hull(c, key) for c in condition.args]
+        los, his, exact = zip(*parts, strict=True)
         both = condition.op == "and"
         lo = functools.reduce(algebra.maximum if both else algebra.minimum, los)
         hi = functools.reduce(algebra.minimum if both else algebra.maximum, his)
-        return lo, hi, both and all(exact)
-    if (
-        condition.op == "ge"
-        and condition.args[0].is_int
-        and (edge := _solve(condition.args[0], key))
-    ):
-        return (edge[1], key.extent, True) if edge[0] else (ZERO, edge[1], True)
+        return lo, hi, all(exact) and (both or _is_one_range(los, his, key))
+    if condition.op == "ge" and condition.args[0].is_int:
+        if edge := _solve(condition.args[0], key):
+            return (edge[1], key.extent, True) if edge[0] else (ZERO, edge[1], True)
+        if cases := _cases(condition.args[0], key):
+            return _hull(cases, key)
     return ZERO, key.extent, False
+
+
+def _is_one_range(los: Sequence[Expr], his: Sequence[Expr], key: Expr) -> bool:
+    """Whether they leave no gap: all end at the last key, or each joins one from the first."""
+    ends = [hi for lo, hi in zip(los, his, strict=True) if lo is ZERO]
+    joins = (lo is ZERO or any(algebra.at_most(lo, end) for end in ends) for lo in los)
+    return all(hi is key.extent for hi in his) or all(joins)
+
+
+def _cases(p: Expr, key: Expr) -> Expr | None:
+    """p >= 0 without a clamp or a choice in `p` that varies with the key."""
+    atoms = [a for monomial in algebra.terms(p) for a in monomial if key in a.free]
+    if len(find("where", p) + find("min", p) + find("max", p)) > MAX_CONDITIONS:
+        return None
+    for atom in (a for a in atoms if a.op in ("min", "max", "where")):
+        slope, rest = algebra.coefficient(p, atom)
+        if slope.op != "const":
+            continue
+        sides = (algebra.add(algebra.mul(slope, x), rest) for x in atom.args[-2:])
+        a, b = (scalar.compare("ge", side, ZERO) for side in sides)
+        if atom.op == "where":
+            return scalar.where(atom.args[0], a, b)
+        return (scalar.any_of if (atom.op == "max") == (slope.attr > 0) else scalar.all_of)(a, b)
+    return None
 
 
 def bounds(live: Expr, key: Expr) -> tuple[Expr, Expr, Expr]:

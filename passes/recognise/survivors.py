@@ -38,7 +38,7 @@ def frontier(
         for user in followers(scene, node):
             if user in region or user in roots or user in scene.replaced:
                 continue
-            if user in ends or nodes.name(user) in nodes.REDUCTIONS:
+            if user in ends or scene.survey.reduces(user):
                 reductions[user] = None
             elif scene.memory.has_effect(user) or nodes.name(user) in nodes.PRODUCTS:
                 reader = summary(node, region) if user.op == "output" else user
@@ -69,12 +69,25 @@ def summary(node: Node, region: Collection[Node]) -> Node | None:
     return found
 
 
+def ancestors(scene: Scene, tensors: Iterable[Node], start: float) -> set[Node]:
+    """The nodes from position `start` on that these tensors are computed from."""
+    memory, found = scene.memory, set()
+    pending = list(tensors)
+    while pending:
+        node = pending.pop()
+        if node not in found and memory.position[node] >= start:
+            found.add(node)
+            seen = (memory.ref(x, memory.position[node]).write for x in nodes.operands(node))
+            pending += [*node.all_input_nodes, *filter(None, seen)]
+    return found
+
+
 def outlives(scene: Scene, start: Node, absorbed: Collection[Node]) -> bool:
     """Whether something needs `start` once the absorbed nodes are gone."""
     seen, pending = {start}, [start]
     while pending:
         for user in followers(scene, pending.pop()):
-            if user in seen or user in absorbed:
+            if user in seen or user in absorbed or user in scene.replaced:
                 continue
             if (
                 scene.memory.has_effect(user)

@@ -139,18 +139,51 @@ class Products:
             return self.closed.get(e)
         if is_product(e, self.key):
             axis = var(f"d{len(self.dots)}", self.lifter.extent(e))
-            opened = self.lifter.open(e, axis)
-            term = self.lifter.close(opened)
-            if any(self._is_query(f, axis) for f in self.factors(term, axis)):
+            terms = self._summands(self.lifter.open(e, axis), axis)
+            closed = [self.lifter.close(term) for term in terms]
+            if all(any(self._is_query(f, axis) for f in self.factors(x, axis)) for x in closed):
                 self.lifter.sizes.require_constant(axis.extent)
                 if axis.extent.attr > MAX_DEPTH:
                     reason = f"a head may have up to {MAX_DEPTH} elements"
                     raise Decline(reason, e.attr.node, "split the heads")
-                parts = digits.pieces(axis, digits.seams([term], axis))
-                sums = [self.piece(v, scalar.substitute(opened, {axis: at})) for v, at in parts]
+                parts = digits.pieces(axis, digits.seams(closed, axis))
+                sums = [
+                    self.piece(v, scalar.substitute(term, {axis: at}))
+                    for term in terms
+                    for v, at in parts
+                ]
                 self.closed[e] = functools.reduce(functools.partial(scalar.floating, "add"), sums)
                 return self.closed[e]
         return self.lifter.materialise(e)
+
+    def _summands(self, term: Expr, axis: Expr) -> list[Expr]:
+        """max(q a, q b) is max(q, 0) max(a, b) + min(q, 0) min(a, b), as for a page's bounds."""
+        e = factors.unrounded(term)
+        if e.op not in ("add", "max") or not all(self.key in x.free for x in e.args):
+            return [term]
+        if e.op == "add":
+            return [x for side in e.args for x in self._summands(side, axis)]
+        sides = [self.factors(side, axis) for side in e.args]
+        queries = {factors.product(f for f in side if self.key not in f.free) for side in sides}
+        if len(queries) > 1:
+            return [term]
+        bounds = [factors.product(f for f in side if self.key in f.free) for side in sides]
+        pairs = (
+            (scalar.floating(op, *queries, scalar.F0), scalar.floating(op, *bounds))
+            for op in ("max", "min")
+        )
+        return list(map(factors.product, pairs))
+
+    def of_one_element(self, body: Expr) -> Expr:
+        """`body`, which holds no sum. Over a head of one element, a product needs none."""
+        for e in walk(*find("exp", body)):
+            is_pair = e.op == "mul" and sum(self.key in a.free for a in e.args) == 1
+            is_data = is_pair and all(find("load", a) and not find("closed", a) for a in e.args)
+            if is_data and caches(self.scene, self.key, e):
+                self.closed[e] = self.add(var("d0", ONE), e)
+                self.refresh()
+                return self.extract(body)
+        return body
 
     def _is_query(self, factor: Expr, axis: Expr) -> bool:
         return self.key not in factor.free and (axis in factor.free or axis.extent is ONE)

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, unify
 from compile_paged.ir.expr import Expr, const, find, size, var
-from compile_paged.ir.spec import Attention, Indexer, Nest, Scatter, Step, Tiled
+from compile_paged.ir.spec import Attention, Indexer, Matmul, Nest, Scatter, Step, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Fusion, Scene
 from compile_paged.passes.lift.lifter import refs
@@ -65,14 +65,13 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
     latest: dict[Hashable, Fusion] = {}
     for fusion in fusions:
         step = fusion.steps[0]
-        if not isinstance(step, Tiled) or step.runs:
+        if not isinstance(step, Tiled) or step.runs or isinstance(fusion.steps[-1], Scatter):
             continue
         keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
         key = (unify.outline(fusion.steps), *(ref.base for ref in refs(*keys)))
         if fusion.kind == "indexer" and isinstance(step, Indexer):
             key += (ragged.cap(step),)
-        else:  # the products around an absorbed weight write a result for every key
-            key += tuple(s.key for s in fusion.steps if isinstance(s, Indexer))
+        key += tuple(s.key for s in fusion.steps if isinstance(s, Matmul))
         group = latest.get(key)
         latest[key] = fusion
         if group and len(group.parts) < MAX_MEMBERS and not schedule.needs(fusion, group):

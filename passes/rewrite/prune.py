@@ -8,12 +8,11 @@ import sympy
 import torch
 from torch.fx import Graph, Node, Proxy
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.memory import Memory
 from compile_paged.passes.sizes import SYMBOLIC
+from compile_paged.torch_compat import PythonReferenceAnalysis, sympy_interp
 
 _COUNTS = ("index", "nonzero", "masked_select")  # ops whose size is a count of true points
 

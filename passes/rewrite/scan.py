@@ -21,7 +21,7 @@ def bounded(step: Step) -> Step:
     is_index_list = any(x in addresses and not find("div", x) for x in find("load", live))
     if key not in live.free or is_index_list or algebra.interval(key.extent)[1] < MIN_WIDTH:
         return step
-    if not algebra.at_most(1, key.extent):
+    if not algebra.at_most(1, key.extent) or not find("load", live):
         return step
     axes = [v for v in digits.variables(live) if v is not key]
     row = algebra.mul(algebra.flatten(axes, [v.extent for v in axes]), 2)

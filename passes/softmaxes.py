@@ -1,0 +1,137 @@
+"""A softmax is written out where its statistics must pass from one fused op to another."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compile_paged.passes import editing, nodes
+from compile_paged.passes.recognise.softmax import MAX_SINKS
+
+aten = torch.ops.aten
+_COPIES = ("_to_copy", "clone")
+Add = Callable[..., Node]
+
+
+def write_out(softmax: Node) -> None:
+    """For one whose result is also pooled over queries or heads, or is only read in stretches."""
+    example = nodes.value(softmax)
+    if example.dtype == torch.float64 or not example.ndim or softmax.meta.get("needs_grad"):
+        return
+    scores, dim = nodes.operands(softmax)[0], nodes.arguments(softmax)["dim"] % example.ndim
+    copies = [softmax]
+    while len(users := list(copies[-1].users)) == 1 and nodes.name(users[0]) in _COPIES:
+        copies += users
+    add = editing.adder(softmax)
+    if any(nodes.written(u) for view in _views(copies[-1]) for u in view.users):
+        return
+    cuts, spare = _stretches(copies[-1], dim)
+    bounds = [x for cut in cuts for x in nodes.producer(cut).all_input_nodes[1:]]
+    if cuts and all(_hoist(x, softmax) for x in bounds):
+        parts = [_same_cut(add, scores, cut) for cut in cuts]
+        sinks = [add(aten.slice.Tensor, scores, dim, -spare)] if spare else []
+        for cut, part in zip(cuts, _by_parts(add, parts + sinks, dim), strict=False):
+            _substitute(cut, _converted(add, part, copies))
+        for dead in [*reversed(_views(copies[-1])), *reversed(copies[:-1])]:
+            if not dead.users:
+                dead.graph.erase_node(dead)
+    elif _is_pooled(softmax):
+        wide = add(aten._to_copy.default, scores, dtype=torch.float32)
+        terms = _exp(add, wide, add(aten.amax.default, wide, [dim], True))
+        weights = add(aten.div.Tensor, terms, add(aten.sum.dim_IntList, terms, [dim], True))
+        _substitute(softmax, _converted(add, weights, [softmax]))
+        softmax.graph.erase_node(softmax)
+
+
+def _exp(add: Add, x: Node, shift: Node) -> Node:
+    return add(aten.exp.default, add(aten.sub.Tensor, x, shift))
+
+
+def _hoist(size: Node, before: Node) -> bool:
+    """Compute a size earlier, if it needs no later tensor."""
+    if size > before:
+        reads = nodes.is_tensor(size) or (nodes.operands(size) and nodes.reads_data(size))
+        if reads or not all(_hoist(x, before) for x in size.all_input_nodes):
+            return False
+        before.prepend(size)
+    return size is not before
+
+
+def _same_cut(add: Add, scores: Node, cut: Node) -> Node:
+    call = nodes.producer(cut)
+    found = add(call.target, scores, *call.args[1:])
+    return found if cut is call else add(cut.target, found, cut.args[1])
+
+
+def _by_parts(add: Add, parts: list[Node], dim: int) -> list[Node]:
+    """Each part has a maximum and a sum of its own, so that one pass over its keys gives both."""
+    parts = [add(aten._to_copy.default, x, dtype=torch.float32) for x in parts]
+    peaks = [add(aten.amax.default, x, [dim], True) for x in parts]
+    peak = functools.reduce(functools.partial(add, aten.maximum.default), peaks)
+    masses = []
+    for part, own in zip(parts, peaks, strict=True):
+        shift = add(aten.clamp_min.default, own, torch.finfo(torch.float32).min)
+        mass = add(aten.sum.dim_IntList, _exp(add, part, shift), [dim], True)
+        masses.append(add(aten.mul.Tensor, mass, _exp(add, own, peak)))
+    mass = functools.reduce(functools.partial(add, aten.add.Tensor), masses)
+    return [add(aten.div.Tensor, _exp(add, x, peak), mass) for x in parts]
+
+
+def _converted(add: Add, x: Node, like: list[Node]) -> Node:
+    for node in like:
+        example = nodes.value(node)
+        x = add(aten._to_copy.default, x, dtype=example.dtype, device=example.device)
+    return add(aten.clone.default, x, memory_format=torch.contiguous_format)
+
+
+def _substitute(old: Node, new: Node) -> None:
+    views = _views(old)[1:]
+    old.replace_all_uses_with(new)
+    for view in views:
+        editing.evaluate(view)
+
+
+def _views(node: Node) -> list[Node]:
+    """`node` and all that views it, each after its source."""
+    own = (u for u in node.users if nodes.declares_view(u) or not nodes.is_tensor(node))
+    return [node, *(view for user in own for view in _views(user))]
+
+
+def _is_pooled(node: Node) -> bool:
+    users = [u for view in _views(node) for u in nodes.readers(view)]
+    return any(
+        nodes.name(u) in nodes.REDUCTIONS or (nodes.name(u) in _COPIES and _is_pooled(u))
+        for u in users
+    )
+
+
+def _stretches(whole: Node, dim: int) -> tuple[list[Node], int]:
+    """(the slices along `dim` through which alone `whole` is read, how many columns are left)."""
+    example, readers = nodes.value(whole), nodes.readers(whole)
+    if not all(nodes.name(u) in ("slice", "split", "split_with_sizes") for u in readers):
+        return [], 0
+    cuts = [x for u in readers for x in ([u] if nodes.is_tensor(u) else u.users)]
+    views = [view for cut in cuts for view in _views(cut)]
+    if any(u.op == "output" or nodes.name(u) == "as_strided" for x in views for u in x.users):
+        return [], 0
+
+    def starts_at(cut: Node, start: Any) -> bool:
+        x, given = nodes.value(cut), nodes.arguments(cut)
+        offset = x.storage_offset() - example.storage_offset()
+        is_run = given["dim"] % x.ndim == dim and given.get("step", 1) == 1
+        return is_run and statically_known_true(offset == start * example.stride(dim))
+
+    found, start = [], 0
+    while cut := next((x for x in cuts if x not in found and starts_at(x, start)), None):
+        found.append(cut)
+        start = start + nodes.value(cut).shape[dim]
+    is_filled = all(statically_known_true(nodes.value(x).shape[dim] > 0) for x in found)
+    left = example.shape[dim] - start
+    spare = next((n for n in range(MAX_SINKS + 1) if statically_known_true(left == n)), None)
+    is_tiled = is_filled and len(cuts) == len(found) > 1
+    return (found, spare) if is_tiled and spare is not None else ([], 0)
