@@ -33,8 +33,20 @@ def backend(
     if TracingContext.try_get() is None:  # from `torch.export` or `make_fx`, so nothing guards it
         again = functools.partial(backend, mode=mode, options=options)
         return torch.compile(gm, backend=again, fullgraph=True)
-    run, done = build(gm, example_inputs, settings)
-    for line in notices.warnings_of(done):
+    from compile_paged import handover  # slow to import
+    from compile_paged.handover.memo import Memo
+
+    is_watched = listeners or settings.verify or notices.wants_artefacts(settings.dump_dir)
+    memo = None if is_watched else Memo.of(gm, example_inputs, settings)
+    if memo and (entry := memo.recall()):
+        optimise, lines = _can_optimise(example_inputs, settings), entry.warnings
+        run = handover.runner(
+            gm, entry.rewritten, example_inputs, entry.written, settings, optimise
+        )
+    else:
+        run, done = build(gm, example_inputs, settings, keep=memo.keep if memo else None)
+        lines = notices.warnings_of(done)
+    for line in lines:
         notices.warn(line)
     return run
 
@@ -43,7 +55,11 @@ backend.reset = notices.forget  # type: ignore[attr-defined]  # `torch.compiler.
 
 
 def build(
-    gm: GraphModule, inputs: Sequence[Any], options: Options, optimise: bool = True
+    gm: GraphModule,
+    inputs: Sequence[Any],
+    options: Options,
+    optimise: bool = True,
+    keep: Callable[[Compilation], None] | None = None,
 ) -> tuple[Callable[..., Any], Compilation]:
     """Without `optimise`, whatever is not fused runs op by op."""
     if is_watched := notices.wants_artefacts(options.dump_dir):
@@ -54,6 +70,8 @@ def build(
         publish.require_writable(options.dump_dir)
     done = _rewritten(gm, inputs, options)
     is_refused = options.strict and done.refusals
+    if keep and not is_refused:
+        keep(done)
     run = None if is_refused else runner(gm, inputs, done, options, optimise)
     # The next compiler may restart the trace, so only now is this the graph that will run.
     if is_watched:

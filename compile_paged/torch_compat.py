@@ -30,7 +30,7 @@ from torch._dynamo.symbolic_convert import graph_break_log as graph_break_log
 from torch._guards import TracingContext as TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._guards import tracing as tracing
-from torch._inductor import config as inductor_config  # noqa: F401
+from torch._inductor import config as inductor_config
 from torch._inductor import list_mode_options as list_mode_options
 from torch._inductor import list_options as list_options
 from torch._logging import trace_structured as trace_structured
@@ -46,6 +46,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
@@ -129,6 +131,57 @@ def without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(was)
+
+
+@contextlib.contextmanager
+def quick_tracing() -> Iterator[None]:
+    """Work out each sum, product or comparison of sizes once, and not again in every layer.
+
+    Nor is each tensor's memory format worked out for `tensor_meta`, which nobody reads.
+    """
+    known: dict[Any, Any] = {}
+
+    def remembering(method: Any) -> Any:
+        def call(a: SymNode, b: SymNode) -> Any:
+            if a._hint is None or b._hint is None:  # it depends on data, so it may be rebound
+                return method(a, b)
+            key = method, a._expr, a.pytype, b._expr, b.pytype, id(a.shape_env), get_proxy_mode()
+            if (result := known.get(key)) is None:
+                result = known[key] = method(a, b)
+            return result
+
+        return call
+
+    names = ["add", "sub", "mul", "int_floordiv", "mod", "sym_max", "sym_min", "and_", "or_"]
+    names += ["eq", "ne", "lt", "le", "gt", "ge"]
+    methods = {f"_{name}": remembering(getattr(SymNode, f"_{name}")) for name in names}
+    methods["maybe_as_int"] = lambda a: int(x) if (x := a.expr).is_Integer else None
+    describing = "torch.fx.experimental.proxy_tensor._extract_tensor_metadata"
+    with mock.patch.multiple(SymNode, **methods), mock.patch(describing, lambda x: None):
+        yield
+
+
+def global_state() -> tuple[Any, ...]:
+    """This build of torch, and its settings that change what a graph means."""
+    state = torch._C._dynamo.guards.GlobalStateGuard().__getstate__()
+    settings = torch.is_inference_mode_enabled(), torch.get_default_device()
+    return torch.__version__, torch.version.git_version, state, *settings
+
+
+def is_cacheable(gm: GraphModule, patches: dict[str, Any]) -> bool:
+    """Whether caches are on, and the graph calls only functions that torch vouches for."""
+    from torch._functorch._aot_autograd import autograd_cache
+
+    with inductor_config.patch(patches):
+        try:
+            autograd_cache.check_cacheable(gm)
+        except autograd_cache.BypassAOTAutogradCache:
+            return False
+        return bool(autograd_cache.should_use_local_autograd_cache())
+
+
+def is_erased(node: torch.fx.Node) -> bool:
+    return node._erased
 
 
 def hint(n: int | torch.SymInt) -> int:

@@ -18,9 +18,7 @@ def built(key: object, suffix: str, build: Callable[[Path], object]) -> Path:
     A file's digest is recorded last, so one that is unfinished or damaged is built again: to map
     a truncated library would kill the process.
     """
-    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
-    path = Path(cache_dir(), "compile_paged", name + suffix)
-    if not _intact(path):
+    if not _intact(path := _path(key, suffix)):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             if not _intact(path):
@@ -29,6 +27,16 @@ def built(key: object, suffix: str, build: Callable[[Path], object]) -> Path:
                 unfinished.replace(path)
                 path.with_suffix(".sha256").write_bytes(_digest(path))
     return path
+
+
+def found(key: object, suffix: str) -> Path | None:
+    """The same, but only if it was written earlier."""
+    return path if _intact(path := _path(key, suffix)) else None
+
+
+def _path(key: object, suffix: str) -> Path:
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    return Path(cache_dir(), "compile_paged", name + suffix)
 
 
 def _digest(path: Path) -> bytes:

@@ -105,6 +105,7 @@ def trace(gm: GraphModule, inputs: Sequence[Any], expand_flex: bool = True) -> G
         torch.set_grad_enabled(grad),
         mode,
         torch_compat.without_autocast_cache(),
+        torch_compat.quick_tracing(),
         torch.fx.traceback.preserve_node_meta(),
         enable_python_dispatcher(),
     ):
@@ -137,13 +138,15 @@ def is_weight(x: Any) -> bool:
     return isinstance(x, torch.nn.Parameter) and (x.requires_grad or x.ndim < 3)
 
 
-def module(gm: GraphModule, traced: GraphModule, graph: Graph, salt: str) -> GraphModule:
+def module(
+    gm: GraphModule, constants: GraphModule | dict[str, Any], graph: Graph, salt: str
+) -> GraphModule:
     """`graph` as a module that the next compiler takes for Dynamo's `gm`."""
     for node in graph.find_nodes(op="call_function", target=ops.SDPA):
         node.target = _SDPA
     if needs_grad := any(node.meta.get("needs_grad") for node in graph.nodes):
         gradients.exempt(graph)
-    result = GraphModule(traced, graph)
+    result = GraphModule(constants, graph)
     for old, new in zip(*(g.find_nodes(op="placeholder") for g in (gm.graph, graph)), strict=True):
         torch_compat.inherit_source(old, new)
     torch_compat.inherit_notes(gm, result)
