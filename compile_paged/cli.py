@@ -28,11 +28,24 @@ def main(argv: list[str] | None = None) -> int:
     explain.add_argument("--dump-dir", metavar="FOLDER", help="write each graph's stages and page")
     explain.add_argument("script", type=Path)
     explain.add_argument("args", nargs=argparse.REMAINDER, help="passed to the script")
-    commands.add_parser("doctor", help="list versions, and which targets can run here")
+    doctor = commands.add_parser("doctor", help="list versions, and which targets can run here")
+    doctor.add_argument(
+        "--check",
+        nargs="?",
+        const="auto",
+        choices=("auto", *lowering.NAMES),
+        metavar="TARGET",
+        help="also run each op on this machine's device against eager, in about a minute",
+    )
     cli = parser.parse_args(argv)
     if cli.command == "doctor":
+        device = next(reversed(_devices()))
+        try:
+            lowering.resolve(cli.check or "auto", device)
+        except RuntimeError as error:
+            doctor.error(str(error))
         print(_doctor())
-        return 0
+        return _check(device, cli.check) if cli.check else 0
     if not cli.script.is_file():
         explain.error(f"no such file: {cli.script}")
     try:  # before the script has taken its time, or left this folder
@@ -69,14 +82,36 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _doctor() -> str:
-    lines = [f"{'python':21}{platform.python_version()}"]
-    lines += [f"{package:21}{_version(package)}" for package in _PACKAGES]
+def _devices() -> dict[torch.device, str]:
+    """The CPU, then any accelerator, with their names."""
     devices = {torch.device("cpu"): platform.machine()}
     if accelerator := torch.accelerator.current_accelerator(check_available=True):
         name = getattr(torch.get_device_module(accelerator), "get_device_name", accelerator.__str__)
         devices[torch.device(accelerator.type, 0)] = name()
-    for device, name in devices.items():
+    return devices
+
+
+def _check(device: torch.device, target: str) -> int:
+    """Prints a Markdown table, and gives the exit status."""
+    from compile_paged import selfcheck
+
+    line = "| {:11} | {:12} | {:6} | {:>7} | {:>7} | {} |".format
+    print(f"\nEach op on {device.type}, against eager:\n")
+    print(line("op", "target", "result", "error", "seconds", "note"))
+    print(line(*("-" * n for n in (11, 12, 6, 7, 7, 4))))
+    failures = 0
+    for row in selfcheck.run(device, target):
+        error = "" if row.error is None else f"{row.error:.1e}" if row.error else "exact"
+        result, note = "ok" if row.passed else "FAILED", row.note.replace("|", "\\|")
+        print(line(row.op, row.target, result, error, f"{row.seconds:.1f}", note), flush=True)
+        failures += not row.passed
+    return int(failures > 0)
+
+
+def _doctor() -> str:
+    lines = [f"{'python':21}{platform.python_version()}"]
+    lines += [f"{package:21}{_version(package)}" for package in _PACKAGES]
+    for device, name in _devices().items():
         lines += ["", f"On {device.type} ({name}), auto is {lowering.resolve('auto', device)}:"]
         for target in lowering.NAMES:
             why = lowering.target(target).unavailable(device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,19 +13,23 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
 
 from compile_paged import compiler
 from compile_paged.debug import publish
 from compile_paged.export.sizes import formula
 from compile_paged.options import Options, parse
 from compile_paged.passes import trace
-from compile_paged.report.records import NotFusedError
+from compile_paged.report.records import NotFusedError, Report
 from compile_paged.torch_compat import (
     ConstantSource,
+    FakeTensor,
     FakeTensorMode,
     TracingContext,
     check,
     pytree,
+    real_tensors,
     tracing,
 )
 
@@ -41,6 +46,7 @@ class Captured:
     guards: list[sympy.Basic]  # on the symbols of `places`
     written: list[int]
     results: pytree.TreeSpec
+    report: Report
 
     def sizes(self, tensors: Sequence[Tensor]) -> dict[sympy.Symbol, int]:
         return {symbol: tensors[i].shape[d] for symbol, (i, d) in self.places.items()}
@@ -72,6 +78,29 @@ def of_tensors(
         return fn(*args, **kwargs)
 
     return call
+
+
+def plain(x: Any) -> Any:
+    """The tensor in a subclass of `Parameter`, which fake tensors cannot meet.
+
+    Gaudi's lazy mode makes one of every weight, so that it can share them.
+    """
+    if not isinstance(x, Parameter) or type(x) in (Parameter, FakeTensor):
+        return x
+    with real_tensors():
+        return x.detach()
+
+
+class _PlainParameters(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._plain = functools.cache(plain)  # so that tied weights stay one tensor
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        args, kwargs = pytree.tree_map_only(Parameter, self._plain, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
 def _fake(mode: FakeTensorMode, x: Tensor, number: int, dynamic: Collection[int]) -> Tensor:
@@ -129,7 +158,8 @@ def capture(
     structures = []
 
     def flattened(*inputs: Tensor) -> list[Any]:
-        leaves, structure = pytree.tree_flatten(fn(*inputs))
+        with _PlainParameters():
+            leaves, structure = pytree.tree_flatten(fn(*inputs))
         structures.append(structure)
         return leaves
 
@@ -147,4 +177,4 @@ def capture(
         publish.publish(done, options.dump_dir)
         graph = done.rewritten or trace.module(gm, done.traced, done.traced.graph, "")
     guards = [guard.expr.xreplace(same) for guard in env.guards[given:]]
-    return Captured(graph, state, places, guards, done.written_inputs(), structures[0])
+    return Captured(graph, state, places, guards, done.written_inputs(), structures[0], done.report)

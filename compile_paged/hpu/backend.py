@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged.hpu import recipes
+from compile_paged.hpu import recipes, writes
 from compile_paged.lowering.hpu import bridge
 from compile_paged.torch_compat import lookup_backend
 
@@ -25,9 +25,24 @@ def check() -> None:
 
 def runner(gm: GraphModule, inputs: Sequence[Any], rewritten: bool) -> Callable[..., Any] | None:
     """None if the graph has no static form, and must run op by op."""
-    if not rewritten:
-        return _compile(gm, inputs)
-    return recipes.Recipes(gm, _compile) if recipes.is_static(gm) else None
+    if rewritten and not recipes.is_static(gm):
+        return None
+    run = recipes.Recipes(gm, _compile_static) if rewritten else _compile(gm, inputs)
+    if bridge.absent() or not writes.spans_devices(inputs):
+        return run
+
+    def swap(*args: Any) -> Any:
+        results = run(*args)
+        bridge.module("hpu").synchronize()  # the caller may now free or read either pool
+        return results
+
+    return swap
+
+
+def _compile_static(gm: GraphModule, inputs: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    viewed = writes.as_tables(gm)
+    compiled = _compile(gm, viewed(inputs))
+    return lambda *tensors: compiled(*viewed(tensors))
 
 
 def _compile(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from compile_paged.torch_compat import pytree, view_base
 
 if TYPE_CHECKING:
     from compile_paged.export.capture import Captured
+    from compile_paged.report.records import Report
 
 
 def _is_table(x: Tensor) -> bool:
@@ -48,8 +49,15 @@ def hpu_graph(
     `fn` is a function or a module, for inference. It is traced once for each set of shapes, so it
     must not branch on a tensor's contents. Needs `PT_HPU_LAZY_MODE=1`.
     """
+    return graphed(fn, options, lambda report: None)
+
+
+def graphed(
+    fn: Callable[..., Any], options: Mapping[str, Any] | None, listener: Callable[[Report], None]
+) -> Callable[..., Any]:
+    """`hpu_graph`, which tells `listener` of each trace."""
     from compile_paged.export import capture  # slow to import
-    from compile_paged.hpu import recipes
+    from compile_paged.hpu import recipes, writes
     from compile_paged.lowering.hpu import bridge
 
     settings = capture.settings(options, "hpu", "hpu_graph")
@@ -60,6 +68,7 @@ def hpu_graph(
     traces: dict[Hashable, list[tuple[Captured, recipes.Recipes]]] = {}
 
     def wrap(gm: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+        writes.on_bases(gm)
         # With the tensor cache, a replay would copy each KV cache in, and write to that copy.
         replay = hpu.wrap_in_hpu_graph(gm, disable_tensor_cache=True)
 
@@ -87,11 +96,18 @@ def hpu_graph(
                 "hpu_graph needs static shapes, but this function reads a tensor's contents "
                 "(`.item()`, `.tolist()` or a boolean subscript); use a length mask instead"
             )
+        if writes.spans_devices([*tensors, *captured.state]):
+            raise ValueError(
+                "hpu_graph cannot replay a copy between the host and the device; "
+                "swap blocks outside it"
+            )
+        listener(captured.report)
         return captured, recipes.Recipes(captured.graph, wrap)
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = pytree.tree_flatten((args, kwargs))
+        leaves = [capture.plain(x) for x in leaves]
         tensors = [x for x in leaves if isinstance(x, Tensor)]
         known = traces.setdefault((structure, _signature(leaves)), [])
         found = next((pair for pair in known if pair[0].admits(tensors)), None)

@@ -24,8 +24,12 @@ def module(name: str) -> Any:
     return importlib.import_module(f"habana_frameworks.torch.{name}")
 
 
+def is_lazy() -> bool:
+    return bool(module("utils.internal").is_lazy())
+
+
 def require_mode(*, lazy: bool) -> None:
-    if module("utils.internal").is_lazy() == lazy:
+    if is_lazy() == lazy:
         return
     if lazy:
         raise RuntimeError(

@@ -28,6 +28,63 @@ def runs_eagerly(node):
     )
 
 
+def _source(node):
+    """The node whose memory this one views."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]
+    return node
+
+
+def _is_read_after(old, write):
+    views, later = [old], set()
+    for view in views:
+        views += [user for user in view.users if getattr(user.target, "is_view", False)]
+        later |= {user for user in view.users if user > write and user not in views}
+    return any(user.target is not aten.copy_.default for user in later)
+
+
+def copied_whole(gm):
+    """The inputs, among those that get new rows, that the bridge would overwrite whole.
+
+    Its compiler puts an `index_copy` in place on an input, or on anything else that is no view of
+    one, provided that nothing reads the old value later. Its lazy mode inserts a view that was
+    written into a new copy of the base.
+    """
+    found = []
+    for node in gm.graph.nodes:
+        if node.target is aten.index_copy_.default and node.args[0].op != "placeholder":
+            found.append(_source(node.args[0]))
+        if node.target is aten.copy_.default and node.args[0].op == "placeholder":
+            cache, write = node.args[0], _source(node.args[1])
+            if write.target is not aten.index_copy.default:
+                continue
+            while write.target is aten.index_copy.default and write.args[0] is not cache:
+                if _is_read_after(_source(write.args[0]), write):
+                    break
+                write = _source(write.args[0])
+            if write is cache or write.args[0] is not cache or _is_read_after(cache, write):
+                found.append(cache)
+    return [node for node in found if node.op == "placeholder"]
+
+
+class HabanaParameterWrapper(torch.nn.Parameter):
+    """In lazy mode a module's weights take this class when they are first looked up."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return super().__torch_function__(func, types, args, kwargs or {})
+
+
+def _sharing_weights(look_up):
+    def wrapping(module, name):
+        found = look_up(module, name)
+        if type(found) is torch.nn.Parameter:
+            found.__class__ = HabanaParameterWrapper
+        return found
+
+    return wrapping
+
+
 @contextlib.contextmanager
 def bridge(lazy=False, name="GAUDI3"):
     """Yields a record of the graphs that were compiled or captured, and of the steps."""
@@ -71,8 +128,12 @@ def bridge(lazy=False, name="GAUDI3"):
     for suffix, names in contents.items():
         module = sys.modules[path] = types.ModuleType(path := f"habana_frameworks{suffix}")
         vars(module).update(names, __spec__=importlib.machinery.ModuleSpec(path, None))
+    look_up = torch.nn.Module.__getattr__
     try:
         with (
+            mock.patch.object(
+                torch.nn.Module, "__getattr__", _sharing_weights(look_up) if lazy else look_up
+            ),
             mock.patch.dict(registry._COMPILER_FNS, hpu_backend=hpu_backend),
             mock.patch.dict(registry._BACKENDS, hpu_backend=None),
         ):

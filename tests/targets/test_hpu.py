@@ -10,6 +10,7 @@ import torch
 import vendor_cases as cases
 
 from compile_paged import hpu_graph, lowering
+from compile_paged.hpu import backend
 
 aten = torch.ops.aten
 STEP = types.SimpleNamespace(fn=cases.step)
@@ -53,6 +54,7 @@ def gathered_pages(gm):
         "mla/expand_context",
         "mla/fp8_latent",
         "serving/flat_block_list_mla",
+        "writes/copy_blocks_overlapping",
         "writes/fp8_per_token_scale",
         "writes/padding_filtered_by_mask",
     ],
@@ -63,6 +65,7 @@ def test_the_bridge_gets_one_static_graph_that_it_can_keep_whole(eager_mode, nam
     cases.assert_like_eager(module, compiled(module.fn, fullgraph=fullgraph), args)
     (gm,) = eager_mode.graphs
     assert not [node for node in gm.graph.nodes if gaudi_stand_in.runs_eagerly(node)]
+    assert not gaudi_stand_in.copied_whole(gm)
     assert eager_mode.options == [{"force_static_compile": True}]
 
 
@@ -80,6 +83,31 @@ def test_kernels_op_by_op(name):
     module, args = cases.case(name)
     report = harness.check(module.fn, *args, target="hpu")
     assert {match.target for match in report.matches} == {"hpu"}
+
+
+@pytest.mark.parametrize("layout", ["apart", "stacked", "heads first"])
+def test_writes_stay_in_place(eager_mode, layout):
+    def fn(q, caches, table, ends, k, v, slots):
+        for cache, new in zip(caches, (k, v), strict=True):
+            cache[slots // 16, slots % 16] = new
+        return cases.attend(q, *caches, table, ends)
+
+    q, *caches, table, ends, k, v, slots = cases.step_inputs([5, 30])
+    if layout == "heads first":
+        caches = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in caches]
+    args = q, torch.stack(caches) if layout == "stacked" else caches, table, ends, k, v, slots
+    cases.assert_like_eager(types.SimpleNamespace(fn=fn), compiled(fn), args)
+    (gm,) = eager_mode.graphs
+    assert aten.index_copy.default in targets(gm) and not gaudi_stand_in.copied_whole(gm)
+
+
+def test_a_compiled_swap_between_devices_is_waited_for(eager_mode):
+    def swap(source, target):
+        return [target.copy_(source[:2].to(target.device))]
+
+    pools = [torch.zeros(3, 4), torch.zeros(2, 4, device="meta")]
+    backend.runner(torch.fx.symbolic_trace(swap), pools, rewritten=False)(*pools)
+    assert eager_mode.events == ["synchronize"]
 
 
 def test_only_live_blocks_are_gathered(eager_mode):
@@ -204,10 +232,25 @@ def test_hpu_graph_replays_one_graph_for_a_bucket(lazy_mode):
         want.append(twin(q, table, ends, new=new))
     torch.testing.assert_close((got, layer.cache), (want, twin.cache))
     (gm,) = lazy_mode.graphs
-    assert gathered_pages(gm) == {8} and aten.index_copy_.default in targets(gm)
+    assert gathered_pages(gm) == {8} and aten.index_put_.default in targets(gm)
+    assert not gaudi_stand_in.copied_whole(gm)
+    assert type(layer.out.weight) is gaudi_stand_in.HabanaParameterWrapper
     assert not [node for node in gm.graph.nodes if gaudi_stand_in.runs_eagerly(node)]
     assert lazy_mode.events == ["mark_step", "replay", "mark_step"] * 3
     assert lazy_mode.options == [{"disable_tensor_cache": True}]
+
+
+def test_hpu_graph_sees_changes_to_shared_weights(lazy_mode):
+    first, second = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    second.weight = first.weight
+    model, x = torch.nn.Sequential(first, second), torch.randn(2, 4)
+    graphed = hpu_graph(lambda x, bias: model(x) + bias)
+    with torch.no_grad():
+        for _ in range(2):
+            torch.testing.assert_close(graphed(x, first.bias), model(x) + first.bias)
+            first.weight.mul_(2)
+    (gm,) = lazy_mode.graphs
+    assert len(gm.graph.find_nodes(op="placeholder")) == 5  # two arguments, one weight, two biases
 
 
 def test_hpu_graph_traces_again_when_the_code_takes_another_branch(lazy_mode):
@@ -222,6 +265,8 @@ def test_hpu_graph_traces_again_when_the_code_takes_another_branch(lazy_mode):
 def test_hpu_graph_refuses_what_it_cannot_capture(lazy_mode):
     with pytest.raises(ValueError, match="static shapes"):
         hpu_graph(lambda x: x[x > 0])(torch.ones(3))
+    with pytest.raises(ValueError, match="swap blocks outside"):
+        hpu_graph(lambda a, b: b.copy_(a))(torch.ones(2, 2), torch.ones(2, 2, device="meta"))
     with pytest.raises(TypeError, match="cannot take a object"):
         hpu_graph(lambda x, _: x)(torch.ones(3), object())
     with pytest.raises(ValueError, match="no option 'target'"):
