@@ -126,13 +126,13 @@ class Cases:
 OPS = tuple(name for name in vars(Cases) if not name.startswith("_"))
 
 
-def run(device: torch.device, target: str = "auto", ops: Sequence[str] = OPS) -> Iterator[Row]:
+def run(device: torch.device, target: str = "auto") -> Iterator[Row]:
     """A row for each op, as soon as it has run: a fault may take the device with it."""
     lowering.resolve(target, device)
     is_rocm = device.type == "cuda" and torch.version.hip
     is_fnuz = is_rocm and torch.cuda.get_device_properties(device).gcnArchName.startswith("gfx94")
     fp8 = torch.float8_e4m3fnuz if is_fnuz else torch.float8_e4m3fn
-    for op in ops:
+    for op in OPS:
         start, error, report = time.monotonic(), None, Report()
         try:
             function, args = getattr(Cases(torch.bfloat16, fp8), op)()

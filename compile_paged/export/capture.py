@@ -17,10 +17,10 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from compile_paged import compiler
-from compile_paged.debug import publish
 from compile_paged.export.sizes import formula
 from compile_paged.options import Options, parse
 from compile_paged.passes import trace
+from compile_paged.report import notices
 from compile_paged.report.records import NotFusedError, Report
 from compile_paged.torch_compat import (
     ConstantSource,
@@ -174,7 +174,10 @@ def capture(
         done = compiler.rewrite(gm, [*tensors, *state, *sizes.values()], options)
         if done.traced is None or (options.strict and done.refusals):
             raise NotFusedError("\n".join(["", *map(str, done.report.misses)]))
-        publish.publish(done, options.dump_dir)
+        if notices.wants_artefacts(options.dump_dir):
+            from compile_paged.debug import publish
+
+            publish.publish(done, options.dump_dir)
         graph = done.rewritten or trace.module(gm, done.traced, done.traced.graph, "")
     guards = [guard.expr.xreplace(same) for guard in env.guards[given:]]
     return Captured(graph, state, places, guards, done.written_inputs(), structures[0], done.report)

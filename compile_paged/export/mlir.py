@@ -10,7 +10,6 @@ import sympy
 from torch import Tensor
 
 from compile_paged.export import importer
-from compile_paged.export.importer import absent, dump  # noqa: F401
 from compile_paged.torch_compat import pytree
 
 if TYPE_CHECKING:

@@ -44,7 +44,8 @@ def build_flat_blocks(
     entry = torch.arange(block_table.numel() if entries is None else entries, device=device)
     counts = (seq_lens.long() + block_size - 1) // block_size
     ends = counts.cumsum(0)
-    torch._assert_async(ends[-1] <= entry.shape[0], "entries is less than the blocks in use")
+    fits = ends[-1] <= entry.shape[0]
+    torch.ops.aten._assert_async.msg(fits, "entries is less than the blocks in use")
 
     groups = torch.searchsorted(ends, entry, right=True)
     real, request = groups < batch, groups.clamp(max=batch - 1)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_paged import cli, lowering
+from compile_paged import cli, lowering, ops, selfcheck
 
 TESTS = Path(__file__).parents[1]
 SCRIPT = """
@@ -83,6 +83,47 @@ def test_doctor_lists_versions_and_every_target(capsys, monkeypatch):
     assert tuple(on_cpu) == lowering.NAMES and torch.__version__.partition("+")[0] in printed
     assert (on_cpu["cpu"], on_cpu["reference"]) == ("no: no compiler", "yes")
     assert "auto is reference" in printed
+
+
+def checked(capsys, target):
+    status = cli.main(["doctor", "--check", target])
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    return status, [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def test_the_self_check_runs_every_op(capsys):
+    status, rows = checked(capsys, "reference")
+    assert [row[:3] for row in rows] == [
+        [op.replace("_", " "), "reference", "ok"] for op in selfcheck.OPS
+    ]
+    assert status == 0
+
+
+def test_the_self_check_reports_each_failure_and_goes_on(capsys, monkeypatch):
+    def build(step, device, workspace):
+        def kernel(buffers, sizes):
+            if len(built) == 3:
+                raise RuntimeError("no such kernel")
+            buffers[-1].fill_(float("nan") if len(built) == 2 else 1)
+
+        built.append(step)
+        return kernel
+
+    built = []
+    monkeypatch.setattr(selfcheck, "OPS", ("decode", "prefill", "mla", "copy"))
+    monkeypatch.setattr(lowering.target("reference"), "build", build)
+    monkeypatch.setattr(ops, "_kernel", ops._kernel.__wrapped__)
+    monkeypatch.setattr(ops, "_kernels", ops._kernels.__wrapped__)
+    status, rows = checked(capsys, "reference")
+    assert status == 1 and [row[2] for row in rows] == ["FAILED"] * 4
+    assert float(rows[0][3]) > 0.5 and rows[1][3] == "nan"
+    assert "no such kernel" in rows[2][5] and "differ from eager's" in rows[3][5]
+
+
+def test_the_self_check_refuses_a_target_that_cannot_run(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["doctor", "--check", "aiter"])
+    assert "AITER does not import" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("imports", ["torch, compile_paged", "compile_paged, torch"])

@@ -20,7 +20,9 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from compile_paged import ops
 from compile_paged.lowering.aiter import library
@@ -33,6 +35,13 @@ def release():
 
 def checkout():
     return Path(folder, "aiter") if (folder := os.environ.get("AITER_CHECKOUT")) else None
+
+
+ROOTS = {"release": release(), "checkout": checkout()}
+MARKS = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NaN in Triton's interpreter
+    pytest.mark.filterwarnings("error:backend 'paged'"),  # a fall-back would hide a bad call
+]
 
 
 def reshape_and_cache_flash(
@@ -249,3 +258,16 @@ def installed(root, arch="gfx950"):
         library.absent.cache_clear()
         for name in [n for n in sys.modules if n.partition(".")[0] == "aiter"]:
             del sys.modules[name]
+
+
+def install(name, arch="gfx950"):
+    """The body of a fixture."""
+    if ROOTS[name] is None:
+        pytest.skip("needs `pip install --no-deps amd-aiter`, or AITER_CHECKOUT")
+    triton = pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("runs in Triton's interpreter")
+    if TorchVersion(triton.__version__) < "3.7" and TorchVersion(np.__version__) >= "2.4":
+        pytest.skip("this Triton's interpreter cannot run AITER's loops with this NumPy")
+    with installed(ROOTS[name], arch) as calls:
+        yield calls

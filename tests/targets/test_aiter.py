@@ -7,12 +7,11 @@ from unittest import mock
 
 import aiter_on_cpu
 import harness
-import numpy
 import pytest
 import torch
 import torch.nn.functional as F
 import vendor_cases as cases
-from torch.torch_version import TorchVersion
+from aiter_on_cpu import ROOTS, install
 from vendor_cases import PAGE
 
 from compile_paged import functional as P
@@ -20,20 +19,7 @@ from compile_paged import lowering
 from compile_paged.lowering.aiter import library
 
 HALF, FP8 = torch.float16, torch.float8_e4m3fn
-ROOTS = {"release": aiter_on_cpu.release(), "checkout": aiter_on_cpu.checkout()}
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NaN in Triton's interpreter
-
-
-def install(name, arch="gfx950"):
-    if ROOTS[name] is None:
-        pytest.skip("needs `pip install --no-deps amd-aiter`, or AITER_CHECKOUT")
-    triton = pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("runs in Triton's interpreter")
-    if TorchVersion(triton.__version__) < "3.7" and TorchVersion(numpy.__version__) >= "2.4":
-        pytest.skip("this Triton's interpreter cannot run AITER's loops with this NumPy")
-    with aiter_on_cpu.installed(ROOTS[name], arch) as calls:
-        yield calls
+pytestmark = aiter_on_cpu.MARKS
 
 
 @pytest.fixture(params=ROOTS)
@@ -444,6 +430,17 @@ def test_the_other_fp8_flavour_is_declined(gfx942):
 def test_known_faults_of_the_release_are_avoided(old):
     assert "may write out of bounds" in reason(ragged_logits, *ragged_inputs())
     assert f"needs AITER {library.RECENT}" in reason(mla, *mla_inputs(1))
+
+
+def test_a_kernel_that_fails_gives_way_to_triton(calls):
+    from triton.runtime.errors import OutOfResources
+
+    def failing(op, *args, **kwargs):
+        raise OutOfResources(128 << 10, 64 << 10, "shared memory")
+
+    args = cases.attention_inputs([5, 30], dtype=HALF)
+    with aiter_on_cpu.calling(failing), pytest.warns(match="'triton'.*'aiter'.*shared memory"):
+        harness.check(cases.attend, *args, target="aiter", tolerance=8e-3)
 
 
 def test_auto_prefers_aiter_on_rocm(calls, monkeypatch):
