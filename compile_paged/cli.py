@@ -93,12 +93,12 @@ def _devices() -> dict[torch.device, str]:
 
 def _check(device: torch.device, target: str) -> int:
     """Prints a Markdown table, and gives the exit status."""
-    from compile_paged import selfcheck
+    from compile_paged.debug import selfcheck
 
-    line = "| {:11} | {:12} | {:6} | {:>7} | {:>7} | {} |".format
+    line = "| {:15} | {:12} | {:6} | {:>7} | {:>7} | {} |".format
     print(f"\nEach op on {device.type}, against eager:\n")
     print(line("op", "target", "result", "error", "seconds", "note"))
-    print(line(*("-" * n for n in (11, 12, 6, 7, 7, 4))))
+    print(line(*("-" * n for n in (15, 12, 6, 7, 7, 4))))
     failures = 0
     for row in selfcheck.run(device, target):
         error = "" if row.error is None else f"{row.error:.1e}" if row.error else "exact"

@@ -92,10 +92,8 @@ def paged_attention(
     k, v = (x.flatten(1, 2) for x in read_kv_cache(cache, table, q.dtype))
     grouped = (k.shape[2], q.shape[2] // k.shape[2])
 
-    scores = widen(torch.einsum("bqhgd,bnhd->bqhgn", torch.unflatten(q, 2, grouped), k)).flatten(
-        2, 3
-    )
-    scores = scores * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = torch.einsum("bqhgd,bnhd->bqhgn", torch.unflatten(q, 2, grouped), k).flatten(2, 3)
+    scores = widen(scores) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if soft_cap is not None:
         scores = soft_cap * torch.tanh(scores / soft_cap)
     key = torch.arange(k.shape[1], device=q.device)

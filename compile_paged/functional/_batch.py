@@ -43,6 +43,7 @@ def arrange(
         return query, block_table, seq_lens, positions
     request = packed_requests(query_starts, query.shape[0], block_table)
     to_come = query_starts[request + 1] - torch.arange(query.shape[0], device=query.device)
-    lens = torch.where(to_come > 0, seq_lens[request], 0)
+    lens = seq_lens[request]
     positions = torch.where(to_come > 0, lens - to_come, -1)
+    lens = torch.where(to_come > 0, lens, 0)
     return query.unsqueeze(1), block_table[request], lens, positions[:, None]

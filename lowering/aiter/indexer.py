@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,7 @@ from compile_paged.lowering.aiter import library
 from compile_paged.lowering.aiter.staging import (
     Frame,
     Plan,
+    Staged,
     View,
     constant,
     is_power_of_two,
@@ -28,6 +30,12 @@ from compile_paged.lowering.aiter.staging import (
 MAX_PAGED_TOKENS = 16  # each query token gets its own row of the table
 PAGED_QUERY_BYTES = 4096  # its paged kernel has 256 threads, and each loads 16 bytes of queries
 RECORD_TAIL = 16  # a staged key's scale, and what keeps the next key aligned
+
+
+class _Keys(NamedTuple):
+    matrix: View | Staged
+    element: Expr
+    used: Expr  # the other rows of the matrix hold anything
 
 
 class _Logits:
@@ -90,18 +98,34 @@ class _Logits:
             nest(keys, flag, valid=scalar.all_of(used, scalar.negate(is_fair))),
         )
 
-    def ragged(self) -> None:
-        logits, plan, key, k = library.op("fp8_mqa_logits"), self.plan, self.step.key, self.dot.k
+    def in_place(self) -> _Keys:
+        key, k = self.step.key, self.dot.k
         strides, offset = strides_of(k.args[1], (key, self.dot.axis), "the keys")
         require(offset.static and strides[1] is ONE, "the keys are neither paged nor one matrix")
-        keys = View(k.args[0], k.dtype, offset, (key.extent, self.dot.axis.extent), tuple(strides))
+        shape = (key.extent, self.dot.axis.extent)
+        return _Keys(View(k.args[0], k.dtype, offset, shape, tuple(strides)), k, TRUE)
+
+    def gathered(self) -> _Keys:
+        """One request's keys, as far as any of these rows sees."""
+        plan, key, axis, (row,) = self.plan, self.step.key, self.dot.axis, self.rows
+        end, keys = (
+            plan.array(torch.int32, 1),
+            plan.array(self.dot.k.dtype, key.extent, axis.extent),
+        )
+        plan.scatter(nest((), end.store([ZERO], scalar.reduce("max", row, self.step.hi))))
+        used = scalar.compare("lt", key, end[ZERO])
+        plan.scatter(nest([key], keys.store([key, axis], self.dot.k, axis), valid=used))
+        return _Keys(keys, keys[key, axis], used)
+
+    def ragged(self, keys: _Keys) -> None:
+        logits, plan, key = library.op("fp8_mqa_logits"), self.plan, self.step.key
         scales = plan.array(FLOAT, key.extent)
-        plan.scatter(nest([key], scales.store([key], self.scale)))
-        self._check((key,), TRUE, k, scales[key])
+        plan.scatter(nest([key], scales.store([key], self.scale), valid=keys.used))
+        self._check((key,), keys.used, keys.element, scales[key])
 
         @plan.call("fp8_mqa_logits")
         def _(frame: Frame) -> None:
-            tensors = (self.q, keys, scales, self.weights, self.starts, self.ends)
+            tensors = (self.q, keys.matrix, scales, self.weights, self.starts, self.ends)
             frame[self.sums].copy_(logits(*(frame[x] for x in tensors)))
 
     def paged(self) -> None:
@@ -156,28 +180,37 @@ def plan(step: spec.Indexer) -> Plan:
     library.require_native(k.dtype)
     require(is_power_of_two(width, 32) and width <= 256, "its keys are 32, 64, 128 or 256 wide")
     is_paged = any(step.key in x.free for x in find("load", k.args[1]))
-    require(
-        not is_paged or algebra.at_most(scalar.count(step.rows), MAX_PAGED_TOKENS),
-        f"its paged logits are for decoding, with up to {MAX_PAGED_TOKENS} tokens to a request",
-    )
+    is_decode = is_paged and algebra.at_most(scalar.count(step.rows), MAX_PAGED_TOKENS)
+    if is_paged and not is_decode:
+        require(not step.runs, "it needs to know on the host where each packed request begins")
+        require(step.lo is ZERO, "it gathers each request's keys from the first")
     result, step = Plan(step), forms.without_runs(step)
     result.needs = (*step.batch, *step.rows, step.key)
-    outer, inner = (step.batch, step.rows) if is_paged else ((*step.batch, *step.rows), ())
-    key_bytes = algebra.add(algebra.mul(scalar.count(inner), 12), is_paged * (width + RECORD_TAIL))
-    each = algebra.mul(algebra.add(step.key.extent, 256), key_bytes)
-    first, count = result.in_chunks(scalar.count(outer), each)
-    request = var("request", count)
-    digits = algebra.unflatten(algebra.add(first, request), [v.extent for v in outer])
-    step = dataclasses.replace(step, batch=(request,), rows=inner)
-    step = forms.substituted(step, dict(zip(outer, digits, strict=True)))
-    logits = _Logits(result, step, PAGED_QUERY_BYTES // width if is_paged else 16)
-    (logits.paged if is_paged else logits.ragged)()
-    _finish(result, step, logits, is_paged)
+    step = _in_chunks(result, step, width, is_decode)
+    logits = _Logits(result, step, PAGED_QUERY_BYTES // width if is_decode else 16)
+    if is_decode:
+        logits.paged()
+    else:
+        logits.ragged(logits.gathered() if is_paged else logits.in_place())
+    _finish(result, step, logits, is_decode)
     result.phases.append(dataclasses.replace(step, valid=is_set(logits.suspect[ZERO])))
     return result
 
 
-def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_paged: bool) -> None:
+def _in_chunks(plan: Plan, step: spec.Indexer, width: int, is_decode: bool) -> spec.Indexer:
+    """The step for one round: some whole requests when decoding, and else some tokens of one."""
+    groups, outer, inner = ((), step.batch, step.rows) if is_decode else (step.batch, step.rows, ())
+    key_bytes = algebra.add(algebra.mul(scalar.count(inner), 12), is_decode * (width + RECORD_TAIL))
+    each, total = algebra.mul(algebra.add(step.key.extent, 256), key_bytes), scalar.count(outer)
+    first, count = plan.in_chunks(scalar.count(groups), total, each)
+    request, points = var("request", count), {}
+    within = algebra.add(algebra.mod(first, total) if groups else first, request)
+    for axes, number in ((groups, algebra.div(first, total)), (outer, within)):
+        points.update(zip(axes, algebra.unflatten(number, [v.extent for v in axes]), strict=True))
+    return forms.substituted(dataclasses.replace(step, batch=(request,), rows=inner), points)
+
+
+def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_decode: bool) -> None:
     rows, row, key = staged.rows, staged.row, step.key
     logit = scalar.substitute(step.logit, {spec.HEAD_SUM: staged.sums[row, key]})
     # A top-k on the bits would rank a NaN by its sign.
@@ -186,7 +219,7 @@ def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_paged: bool) -> 
     plan.scatter(*logits.either((*rows, key), [row, key], staged.live, logit, step.fill))
     slots = {spec.LOGIT: logits[row, key]}
     if step.rank is not None:
-        name, k = "top_k_per_row_decode" if is_paged else "top_k_per_row_prefill", step.rank.extent
+        name, k = "top_k_per_row_" + ("decode" if is_decode else "prefill"), step.rank.extent
         select, columns = library.op(name), plan.array(torch.int32, scalar.count(rows), k)
         # It pads a short row with -1, and eager with dead keys: so it is given k of those to rank.
         starts, ends = (plan.array(torch.int32, scalar.count(rows)) for _ in range(2))
@@ -197,7 +230,7 @@ def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_paged: bool) -> 
         def _(frame: Frame) -> None:
             scores, best = frame[logits], frame[columns]
             limits = (
-                (1, frame[ends], best) if is_paged else (frame[starts], frame[ends], best, None)
+                (1, frame[ends], best) if is_decode else (frame[starts], frame[ends], best, None)
             )
             # `stable` also keeps prefill off its multi-block kernel, whose barrier can deadlock.
             select(scores, *limits, *scores.shape, 1, k=frame.size(k), stable=True)

@@ -6,6 +6,7 @@ kernel can differ from the spec on some data, a last step recomputes just the ro
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -145,7 +146,7 @@ class Plan:
         self.phases: list[spec.Step | Call] = []
         self.needs: tuple[Expr, ...] = ()  # variables; with no point among them, nothing runs
         self._arrays: list[Staged] = []
-        self._chunks: tuple[Expr, Expr] | None = None
+        self._chunks: tuple[Expr, Expr, Expr] | None = None
         roots = list(spec.expressions(step))
         self._buffers = 1 + max(e.attr for e in find("buffer", *roots))
         self._sizes = 1 + max((e.attr[0] for e in find("size", *roots)), default=-1)
@@ -167,9 +168,12 @@ class Plan:
     def call(self, name: str) -> Callable[[Callable[[Frame], bool | None]], None]:
         return lambda run: self.phases.append(Call(name, run))
 
-    def in_chunks(self, rows: Expr, row_bytes: Expr) -> tuple[Expr, Expr]:
-        """Run all phases for as many rows at a time as fit the workspace: (the first, how many)."""
-        self._chunks = rows, row_bytes
+    def in_chunks(self, groups: Expr, rows: Expr, row_bytes: Expr) -> tuple[Expr, Expr]:
+        """Run all phases for as many of a group's `rows` at a time as fit the workspace.
+
+        Gives the number of the first, counted through all groups, and how many there are.
+        """
+        self._chunks = groups, rows, row_bytes
         return size(self._sizes), size(self._sizes + 1, 1)
 
     def source(self) -> str:
@@ -182,10 +186,10 @@ class Plan:
         if self._chunks is None:
             yield sizes
             return
-        rows, row_bytes = (scalar.evaluate(e, sizes) for e in self._chunks)
+        groups, rows, row_bytes = (scalar.evaluate(e, sizes) for e in self._chunks)
         most = max(min(workspace, MAX_OFFSET) // row_bytes, 1)
-        for first in range(0, rows, most):
-            yield (*sizes[: self._sizes], first, min(most, rows - first))
+        for group, first in itertools.product(range(groups), range(0, rows, most)):
+            yield (*sizes[: self._sizes], group * rows + first, min(most, rows - first))
 
     def build(self, device: torch.device, workspace: int) -> lowering.Kernel:
         def own(step: spec.Step) -> lowering.Kernel:

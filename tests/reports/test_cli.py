@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from compile_paged import cli, lowering, ops, selfcheck
+from compile_paged import cli, lowering, ops
+from compile_paged.debug import selfcheck
 
 TESTS = Path(__file__).parents[1]
 SCRIPT = """

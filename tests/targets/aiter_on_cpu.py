@@ -210,8 +210,12 @@ def calling(wrapper):
         ops._kernel.cache_clear()
         ops._kernels.cache_clear()
 
+    def wrapped(name):
+        op = find(name)
+        return functools.update_wrapper(functools.partial(wrapper, op), op)
+
     forget_kernels()
-    with mock.patch.object(library, "op", lambda name: functools.partial(wrapper, find(name))):
+    with mock.patch.object(library, "op", wrapped):
         yield
     forget_kernels()
 

@@ -289,6 +289,22 @@ def test_paged_logits_are_aiters_own(recent):
     torch.testing.assert_close(got, 2 * paged_logits(*args), atol=1e-3, rtol=1e-3)
 
 
+def test_paged_prefill_is_gathered_a_request_at_a_time(recent):
+    *_, table, ends = cases.attention_inputs([50, 17], tokens=18)
+    table[1, 2:] = 99  # beyond the second request's length
+    q, cache = torch.randn(2, 18, 16, 128).to(FP8), packed_cache()
+    args = q, cache, torch.randn(2, 18, 16), table, ends
+    build, ten_rows = lowering.target("aiter").build, 10 * 12 * (4 * PAGE + 256)
+    with (
+        mock.patch.object(lowering.target("aiter"), "build", lambda s, d, _: build(s, d, ten_rows)),
+        aiter_on_cpu.calling(lambda op, *args: 2 * op(*args)),
+    ):
+        got = harness.fused(paged_logits, target="aiter")[0](*args)
+    table.clamp_(max=59)
+    torch.testing.assert_close(got, 2 * paged_logits(*args), atol=1e-3, rtol=1e-3)
+    assert recent == {"fp8_mqa_logits": 4}
+
+
 def test_a_code_that_the_reciprocal_rounds_otherwise_is_written_by_us(calls):
     keys, slots = torch.randn(400, 128).bfloat16(), torch.arange(400)
     scales = keys.float().abs().amax(1, keepdim=True) / 448

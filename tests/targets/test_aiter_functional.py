@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from compile_paged import lowering, selfcheck
+from compile_paged import lowering
+from compile_paged.debug import selfcheck
 
 pytestmark = aiter_on_cpu.MARKS
 
@@ -19,6 +20,7 @@ EXPECTED = {
     "swap": [1, "swap_blocks", "swap_blocks"],
     "decode": [1, "unified_attention", 2],
     "prefill": [1, "unified_attention", 2],
+    "mixed_batch": [2, "unified_attention", 2],
     "mla_write": [1, "concat_and_cache_mla"],
     "mla": [1, "mla_decode_fwd", 2],
     "sparse_mla": [1, "unified_attention_sparse_mla", 2],
@@ -26,6 +28,10 @@ EXPECTED = {
     "indexer": [
         *(1, "indexer_k_quant_and_cache", 3, "deepgemm_fp8_paged_mqa_logits"),
         *(1, "top_k_per_row_decode", 2),
+    ],
+    "indexer_prefill": [
+        *(1, "indexer_k_quant_and_cache", 4, "fp8_mqa_logits"),
+        *(2, "top_k_per_row_prefill", 2),
     ],
 }
 IN_THE_RELEASE = ("write", "swap", "decode", "mla_write", "sparse_mla")

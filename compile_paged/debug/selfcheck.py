@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from compile_paged import backend, fallible, functional, lowering
+from compile_paged import backend, functional, lowering
 from compile_paged.hpu import backend as gaudi
 from compile_paged.hpu import graphs
+from compile_paged.lowering import fallible
 from compile_paged.lowering.hpu import bridge
 from compile_paged.options import parse
 from compile_paged.report.records import Report
@@ -87,6 +88,13 @@ class Cases:
         query = self._normal(3, 20, HEADS, HEAD)
         return functional.paged_attention, (query, self._kv(), *self._batch())
 
+    def mixed_batch(self) -> Case:
+        def attend(query: Tensor, *args: Any) -> Any:
+            return functional.paged_attention(query, *args[:-1], query_starts=args[-1])
+
+        starts = torch.tensor([0, 20, 21, 24]).int()
+        return attend, (self._normal(24, HEADS, HEAD), self._kv(), *self._batch(), starts)
+
     def mla_write(self) -> Case:
         new = self._normal(3, LATENT), self._normal(3, ROPE)
         return functional.write_mla_cache, (self._latents(), *new, self._slots)
@@ -111,16 +119,20 @@ class Cases:
         expand = partial(functional.expand_context, num_heads=2)
         return expand, (rows.bfloat16(), torch.arange(40, 0, -2).int(), weight.bfloat16())
 
-    def indexer(self) -> Case:
+    def indexer(self, tokens: int = 1) -> Case:
         def step(*args: Tensor) -> None:
             chosen = functional.sparse_indexer(*args, fp8_dtype=fp8)
             chosen.copy_(chosen.sort().values)  # the order is free
 
-        cache, fp8 = functional.allocate_indexer_cache(POOL, PAGE), self._fp8
+        cache, fp8, rows = functional.allocate_indexer_cache(POOL, PAGE), self._fp8, 3 * tokens
         history, slots = self._normal(POOL * PAGE, 128), torch.arange(POOL * PAGE)
         functional.write_indexer_cache(cache, history, slots, fp8_dtype=fp8)
-        new = self._normal(3, 32, 128).to(fp8), self._normal(3, 32).float(), self._normal(3, 128)
-        return step, (*new, cache, self._slots, *self._batch(), torch.zeros(3, 16).int())
+        query, weights = self._normal(3, tokens, 32, 128).to(fp8), self._normal(rows, 32).float()
+        new = self._normal(rows, 128), cache, torch.arange(rows) * 37 - 1
+        return step, (query, weights, *new, *self._batch(), torch.zeros(rows, 16).int())
+
+    def indexer_prefill(self) -> Case:
+        return self.indexer(17)
 
 
 OPS = tuple(name for name in vars(Cases) if not name.startswith("_"))
