@@ -55,7 +55,8 @@ def expect_range(name: str, indices: Tensor, end: int, padded: bool = False) -> 
 
     Indexed assignment notices them too, but only after it has written the rows before them.
     """
-    if torch.compiler.is_compiling() or not indices.is_cpu:
+    is_traced = torch.compiler.is_compiling() or type(indices) is not Tensor  # fake, in `make_fx`
+    if is_traced or not indices.is_cpu:
         return
     outside = indices[(indices >= end) if padded else (indices >= end) | (indices < 0)]
     if outside.numel():

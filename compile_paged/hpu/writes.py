@@ -6,6 +6,7 @@ bridge write through a view: it makes a new tensor, and copies that over the who
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -74,20 +75,33 @@ def on_bases(gm: GraphModule) -> None:
     """For lazy mode, where an input that is a view does not help: subscript the cache itself."""
     for base, write in list(_through_views(gm)):
         cache, table = nodes.value(base), nodes.value(write.args[0])
-        axes = [d for d in range(1, cache.ndim + 1) if math.prod(cache.shape[:d]) == len(table)]
-        if not axes or not cache.is_contiguous() or cache.itemsize != table.itemsize:
+        order = memory.memory_order(cache.shape, cache.stride()) or []
+        width, spare = divmod(table.shape[1] * table.itemsize, cache.itemsize)
+        if spare:
             continue
+        # A row of the table is `pieces` slices, each of which is the cache's last axes whole.
+        first = next(
+            d
+            for d in range(1, cache.ndim + 1)
+            if order[d:] == [*range(d, cache.ndim)] and width % math.prod(cache.shape[d:]) == 0
+        )
+        pieces = width // math.prod(cache.shape[first:])
         _, _, row, new = write.args
         with gm.graph.inserting_before(write):
-            call, places = gm.graph.call_function, []
-            new = call(aten.view.default, (new, [-1, *cache.shape[axes[0] :]]))
-            for extent in reversed(cache.shape[1 : axes[0]]):
-                places.insert(0, call(aten.remainder.Scalar, (row, extent)))
-                row = call(aten.floor_divide.default, (row, extent))
+            call = gm.graph.call_function
             if cache.dtype != table.dtype:
                 new = call(aten.view.dtype, (new, cache.dtype))
-            if places or cache.dtype != table.dtype:
-                call(aten.index_put_.default, (base, [row, *places], new))
+            new = call(aten.view.default, (new, [-1, *cache.shape[first:]]))
+            if pieces > 1:
+                piece = call(aten.arange.default, (pieces,), {"device": cache.device})
+                row = call(aten.mul.Tensor, (call(aten.unsqueeze.default, (row, 1)), pieces))
+                row = call(aten.view.default, (call(aten.add.Tensor, (row, piece)), [-1]))
+            places = [row] * first
+            for outer, d in reversed([*itertools.pairwise(order[:first])]):
+                places[outer] = call(aten.floor_divide.default, (places[d], cache.shape[d]))
+                places[d] = call(aten.remainder.Scalar, (places[d], cache.shape[d]))
+            if first > 1 or memory.movable(cache.dtype) != cache.dtype:
+                call(aten.index_put_.default, (base, places, new))
             else:
                 call(aten.index_copy_.default, (base, 0, row, new))
         write.replace_all_uses_with(write.all_input_nodes[0])

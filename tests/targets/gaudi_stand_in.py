@@ -57,6 +57,7 @@ def copied_whole(gm):
         if node.target is aten.copy_.default and node.args[0].op == "placeholder":
             cache, write = node.args[0], _source(node.args[1])
             if write.target is not aten.index_copy.default:
+                found += [cache] * any(x in str(write.target) for x in ("scatter", "index_put"))
                 continue
             while write.target is aten.index_copy.default and write.args[0] is not cache:
                 if _is_read_after(_source(write.args[0]), write):

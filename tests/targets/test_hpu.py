@@ -9,7 +9,9 @@ import pytest
 import torch
 import vendor_cases as cases
 
+from compile_paged import functional as P
 from compile_paged import hpu_graph, lowering
+from compile_paged.debug import selfcheck
 from compile_paged.hpu import backend
 
 aten = torch.ops.aten
@@ -99,6 +101,34 @@ def test_writes_stay_in_place(eager_mode, layout):
     cases.assert_like_eager(types.SimpleNamespace(fn=fn), compiled(fn), args)
     (gm,) = eager_mode.graphs
     assert aten.index_copy.default in targets(gm) and not gaudi_stand_in.copied_whole(gm)
+
+
+WRITES = {
+    "heads first": lambda: (
+        P.write_kv_cache,
+        P.KVCache(*(torch.randn(9, 2, 16, 8).transpose(1, 2) for _ in range(2))),
+        *torch.randn(2, 3, 2, 8),
+    ),
+    "packed rows": lambda: (
+        P.write_mla_cache,
+        P.allocate_mla_cache(9, 16, dtype=torch.uint8),
+        torch.randn(3, 512),
+        torch.randn(3, 64),
+    ),
+    "packed pages": lambda: (
+        P.write_indexer_cache,
+        P.allocate_indexer_cache(9, 16),
+        torch.randn(3, 128),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_hpu_graph_writes_to_the_cache_itself(lazy_mode, name):
+    write, *args = WRITES[name]()
+    selfcheck.compare(write, (*args, torch.tensor([3, -1, 140])), hpu_graph(write))
+    (gm,) = lazy_mode.graphs
+    assert aten.index_put_.default in targets(gm) and not gaudi_stand_in.copied_whole(gm)
 
 
 def test_a_compiled_swap_between_devices_is_waited_for(eager_mode):
