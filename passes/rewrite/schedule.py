@@ -81,6 +81,18 @@ class Schedule:
     def needs(self, later: Fusion, earlier: Fusion) -> bool:
         return any(self._owner[node] is earlier for node in self._after[later])
 
+    def _is_used(self, item: Item) -> bool:
+        """Whether it will run. A node that fusions only look through will be pruned."""
+        fusions = {x for x in self._owner.values() if isinstance(x, Fusion)}
+        read, todo = set[Node]().union(*(self._after[x] for x in fusions)), [item]
+        for x in todo:
+            if isinstance(x, Fusion) or x in read or x.op == "output":
+                return True
+            if self.scene.memory.has_effect(x):
+                return True
+            todo += [user for user in x.users if self._owner[user] is user and user not in todo]
+        return False
+
     def _contract(self, fusion: Fusion, members: Sequence[Item]) -> bool:
         """The fusion runs where its last member did; what depends on the others moves after it."""
         first, last = (f(self._slot[m] for m in members) for f in (min, max))
@@ -104,7 +116,8 @@ class Schedule:
         if any(x in behind or self._slot[x] > last for x in waits):
             return False
         writers = [m for m in members if any(map(self.scene.memory.has_effect, _nodes(m)))]
-        if any(self._owner[x] in writers for item in late for x in self._before[item]):
+        stale = (x for x in late if any(self._owner[y] in writers for y in self._before[x]))
+        if any(map(self._is_used, stale)):
             return False
         kept = [x for x in self._slots[last] if x not in behind and x not in members]
         for slot in self._slots[first:last]:

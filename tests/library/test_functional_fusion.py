@@ -268,6 +268,26 @@ def test_a_padded_write_is_one_masked_launch(name):
     assert all(nest.valid is not TRUE and not nest.coupled for nest in step.nests)
 
 
+def test_keys_and_values_in_one_tensor_are_written_in_one_launch():
+    def write(stacked, new, slots):
+        P.write_kv_cache(P.split_kv_cache(stacked), *new, slots)
+
+    args = torch.randn(2, POOL, PAGE, 2, 32), torch.randn(2, 7, 2, 32), some_slots(7)
+    harness.check(write, *args, target="reference")
+    assert len(fused_steps(write, *args)) == 1
+
+
+def test_a_read_between_two_writes_sees_only_the_first():
+    def write(stacked, new, slots):
+        stacked[0, slots] = new[0]
+        between = stacked[:, slots] * 2
+        stacked[1, slots] = new[1]
+        return between
+
+    args = torch.randn(2, POOL, 32), torch.randn(2, 3, 32), torch.tensor([4, 9, 1])
+    assert "cache_write" in harness.kinds(harness.check(write, *args, target="reference"))
+
+
 @pytest.mark.parametrize("filler", ["another value", "its own value"])
 def test_padding_rows_that_do_change_the_cache_are_written(filler):
     def write(cache, new, slots, spare):
