@@ -93,7 +93,7 @@ def _devices() -> dict[torch.device, str]:
 
 def _check(device: torch.device, target: str) -> int:
     """Prints a Markdown table, and gives the exit status."""
-    from compile_paged.debug import selfcheck
+    from compile_paged.cli import selfcheck
 
     line = "| {:15} | {:12} | {:6} | {:>7} | {:>7} | {} |".format
     print(f"\nEach op on {device.type}, against eager:\n")

@@ -186,7 +186,12 @@ def plan(step: spec.Indexer) -> Plan:
         require(step.lo is ZERO, "it gathers each request's keys from the first")
     result, step = Plan(step), forms.without_runs(step)
     result.needs = (*step.batch, *step.rows, step.key)
-    step = _in_chunks(result, step, width, is_decode)
+    if is_decode:
+        step = _in_chunks(result, step, (), step.batch, width + RECORD_TAIL)
+    elif is_paged:
+        step = _in_chunks(result, step, step.batch, step.rows)
+    else:
+        step = _in_chunks(result, step, (), (*step.batch, *step.rows))
     logits = _Logits(result, step, PAGED_QUERY_BYTES // width if is_decode else 16)
     if is_decode:
         logits.paged()
@@ -197,10 +202,16 @@ def plan(step: spec.Indexer) -> Plan:
     return result
 
 
-def _in_chunks(plan: Plan, step: spec.Indexer, width: int, is_decode: bool) -> spec.Indexer:
-    """The step for one round: some whole requests when decoding, and else some tokens of one."""
-    groups, outer, inner = ((), step.batch, step.rows) if is_decode else (step.batch, step.rows, ())
-    key_bytes = algebra.add(algebra.mul(scalar.count(inner), 12), is_decode * (width + RECORD_TAIL))
+def _in_chunks(
+    plan: Plan,
+    step: spec.Indexer,
+    groups: tuple[Expr, ...],
+    outer: tuple[Expr, ...],
+    record_bytes: int = 0,
+) -> spec.Indexer:
+    """The step for one round: one point of `groups`, and some points of `outer`."""
+    inner = tuple(v for v in step.rows if v not in outer)
+    key_bytes = algebra.add(algebra.mul(scalar.count(inner), 12), record_bytes)
     each, total = algebra.mul(algebra.add(step.key.extent, 256), key_bytes), scalar.count(outer)
     first, count = plan.in_chunks(scalar.count(groups), total, each)
     request, points = var("request", count), {}

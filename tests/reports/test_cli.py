@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from compile_paged import cli, lowering, ops
-from compile_paged.debug import selfcheck
+from compile_paged.cli import selfcheck
 
 TESTS = Path(__file__).parents[1]
 SCRIPT = """

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from compile_paged import lowering
-from compile_paged.debug import selfcheck
+from compile_paged.cli import selfcheck
 
 pytestmark = aiter_on_cpu.MARKS
 
@@ -30,8 +30,9 @@ EXPECTED = {
         *(1, "top_k_per_row_decode", 2),
     ],
     "indexer_prefill": [
-        *(1, "indexer_k_quant_and_cache", 4, "fp8_mqa_logits"),
-        *(2, "top_k_per_row_prefill", 2),
+        *(1, "indexer_k_quant_and_cache", 4),
+        *("fp8_mqa_logits", 2, "top_k_per_row_prefill", 5) * 2,  # a request at a time
+        *("fp8_mqa_logits", 2, "top_k_per_row_prefill", 2),
     ],
 }
 IN_THE_RELEASE = ("write", "swap", "decode", "mla_write", "sparse_mla")

@@ -11,7 +11,7 @@ import vendor_cases as cases
 
 from compile_paged import functional as P
 from compile_paged import hpu_graph, lowering
-from compile_paged.debug import selfcheck
+from compile_paged.cli import selfcheck
 from compile_paged.hpu import backend
 
 aten = torch.ops.aten
