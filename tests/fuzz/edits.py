@@ -21,6 +21,9 @@ ANY = (
     "torch.cat(x.chunk(2, {axis})[::-1], {axis})",
     "torch.cat(x.chunk(2, {axis}), {axis})",
     *("x.tril({small})", "x.triu({small})", "torch.where({mask}, x, x.flip({axis}))"),
+    *("F.pad(x, (1, -1))", "F.pad(x[..., 1:], (0, 1), value={small})", "x.roll(-3, {axis})"),
+    *("torch.cat([x[..., 1:], x[..., -9999:1]], -1)", "x.repeat_interleave(2, -1)[..., 1::2]"),
+    "x.index_select(-1, torch.arange(x.shape[-1], device=x.device) // 2)",
 )
 FLOAT = (
     *("x * {real}", "x * {real}", "x * {real}", "x / {real}", "x + {real}", "{real} - x", "-x"),
@@ -31,7 +34,8 @@ FLOAT = (
     *("x - x.amax({axis}, keepdim=True)", "x - x.amin({axis}, keepdim=True)", "x.softmax({axis})"),
     *("x / x.abs().sum({axis}, keepdim=True)", "x - x.logsumexp({axis}, keepdim=True)"),
     *("x + {other}", "x - {other}", "x * {other}", "x.maximum({other})"),
-    "x.add({other}, alpha={real})",
+    *("x.add({other}, alpha={real})", "x.addcmul(x, {other})", "x.lerp({other}, {real})"),
+    *("x.erf()", "x.sign()", "F.softplus(x)", "F.leaky_relu(x)", "x.abs().sqrt()"),
 )
 INTEGER = (
     *("x + {whole}", "x - {whole}", "x * {whole}", "x // {whole}", "x % {whole}", "{whole} - x"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .data import Call
 
+PLAIN_VIEWS = ("own", "offset", "pooled")
 CASE = '''"""{title}"""
 
 import torch
@@ -55,13 +56,13 @@ class Program:
 
     @property
     def source(self):
-        """A corpus case. Only an unchanged program, on views of its own, is expected to fuse."""
+        """A corpus case. Only an unchanged program, with its own strides, is expected to fuse."""
         change = ", ".join(self.edits) or self.near_miss
         title = f"{self.sort.capitalize()}: {change}." if change else "Unchanged."
         summary = ", ".join(f"{name}={value}" for name, value in self.choices.items())
         return CASE.format(
             title=f"{title}\n\n{textwrap.fill(summary, 96)}",
-            expect={} if change or self.calls[0].views != "own" else self.expect,
+            expect={} if change or self.calls[0].views not in PLAIN_VIEWS else self.expect,
             edited=bool(self.edits),
             calls="".join(f"\n    {tuple(call)}," for call in self.calls),
             functions=self.function + self.rest,
