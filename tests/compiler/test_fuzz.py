@@ -16,9 +16,7 @@ def assert_right(seeds, mix):
     programs = [compose(seed, mix) for seed in seeds]
     verdicts = [oracle.judge(program.source, oracle.Setting()) for program in programs]
     for program, verdict in zip(programs, verdicts, strict=True):
-        # torch leaves no sum over one head to be found.
-        excused = verdict.label == "UNFUSED" and program.choices.get("index heads") == 1
-        assert verdict.label == "ok" or excused, f"{verdict}\n{program.source}"
+        assert verdict.label == "ok", f"{verdict}\n{program.source}"
     assert sum(verdict.fused for verdict in verdicts) > 0.6 * len(verdicts)
 
 

@@ -29,12 +29,19 @@ def _absorbing(a, b):
 
 
 class Skipping(TorchDispatchMode):
-    """A masked slot is skipped: its zero weight hides NaN and infinity, and a fill stays."""
+    """A masked slot is skipped: its zero weight hides NaN and infinity, and a fill stays.
+
+    With `pointwise`, any factor of zero may be such a weight, and not only a matrix product's.
+    """
+
+    def __init__(self, pointwise):
+        super().__init__()
+        self.pointwise = pointwise
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
         a, b = (*args, None, None)[:2]
-        a = a.clone() if name in ("add_", "mul_") else a
+        a = a.clone() if name in ("add_", "mul_", "div_") else a
         result = op(*args, **kwargs or {})
         if (
             not isinstance(b, torch.Tensor)
@@ -43,7 +50,9 @@ class Skipping(TorchDispatchMode):
             return result
         if name in ("mm", "bmm"):
             result.copy_(torch.where(result.isnan(), _absorbing(a, b), result))
-        elif name in ("mul", "mul_"):
+        elif name in ("div", "div_") and self.pointwise and b.shape[-1:] > (1,):  # one for each key
+            result.masked_fill_(result.isnan() & (a == 0), 0)
+        elif name in ("mul", "mul_") and self.pointwise:
             result.masked_fill_(result.isnan() & ((a == 0) | (b == 0)), 0)
         elif name in ("add", "add_"):
             result.copy_(torch.where((b <= SKIPPABLE) & ~(a < BEST), b, result))
@@ -84,7 +93,10 @@ def nudged(values, seed):
     ]
 
 
-def widened(values, names):
-    """int32 positions and lengths are taken not to overflow."""
-    pairs = zip(values, names, strict=True)
-    return [x.long() if name in ("lens", "starts") else x for x, name in pairs]
+def with_room(values, names):
+    """Lengths in int64, and short of its limits: arithmetic on them is taken not to overflow."""
+    limits, pairs = (
+        {"lens": 2**58, "starts": 2**58, "filled": 2**48},
+        zip(values, names, strict=True),
+    )
+    return [x.long().clamp(-limits[n], limits[n]) if n in limits else x for x, n in pairs]

@@ -196,13 +196,14 @@ def _readings(trial, got, triples):
     yield "rounding", unrounded(triples)
     if trial.call.values == "huge":
         yield "rounding", [_wrong_among_huge(*triple, trial.case.DTYPE) for triple in triples]
-    with sdpa_kernel(SDPBackend.MATH), liberties.Skipping():
-        skipped = trial.comparable(got)
-    yield "skipping", [wrong(*triple) for triple in skipped]
-    yield "skipping", unrounded(skipped)
+    for pointwise in (False, True):
+        with sdpa_kernel(SDPBackend.MATH), liberties.Skipping(pointwise):
+            skipped = trial.comparable(got)
+        yield "skipping", [wrong(*triple) for triple in skipped]
+        yield "skipping", unrounded(skipped)
     if trial.call.values == "extreme":
-        widened = trial.comparable(got, liberties.widened(trial.values, data.names(trial.case)))
-        yield "int32", [wrong(x, eager.to(x.dtype), exact) for x, eager, exact in widened]
+        widened = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
+        yield "lengths", [wrong(x, eager.to(x.dtype), exact) for x, eager, exact in widened]
     for seed in range(8):
         moved = trial.comparable(got, liberties.nudged(trial.values, seed))
         noise = [(a[1].double() - b[1].double()).abs() for a, b in zip(moved, triples, strict=True)]

@@ -41,7 +41,7 @@ def indexer(w):
     w.intrude("mask undone", "logits = logits.clamp(min=-1)", "logits[..., -1] = 9")
     w.intrude("axis", "logits = logits.flip(-1)")
     w.line("return logits[:, 0]")
-    w.expect["indexer"] = 1
+    w.expect["indexer"] = int(heads > 1)  # torch leaves no sum over one head to be found
     ranking = w.choose("ranking", "sorted", "sorted", "unsorted", "none")
     if ranking == "none":
         return
