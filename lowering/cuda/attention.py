@@ -18,7 +18,7 @@ from compile_paged.lowering.cuda.tiled import PRODUCT
 from compile_paged.lowering.cuda.tuning import Unfit
 from compile_paged.lowering.cuda.units import UNIT, Units
 from compile_paged.lowering.cxx.formats import STORED
-from compile_paged.lowering.triton.ranges import ceil_div
+from compile_paged.lowering.ranges import ceil_div
 
 
 def generate(step: Attention) -> Source:

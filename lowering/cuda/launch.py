@@ -16,7 +16,7 @@ from compile_paged.ir.spec import Indexer
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.cuda.driver import Launch, Module
 from compile_paged.lowering.cuda.source import Planned, Source
-from compile_paged.lowering.triton.ranges import LIMIT, ceil_div
+from compile_paged.lowering.ranges import LIMIT, ceil_div
 
 _UNIT, _JOB, _PLAN = 48, 64, 32  # the bytes of work.cuh's structs
 _CHECK = Launch("paged_check", (1, 1), 1)

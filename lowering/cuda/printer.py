@@ -9,9 +9,9 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, Expr, const, find
+from compile_paged.lowering import ranges
 from compile_paged.lowering.cxx.formats import STORED
 from compile_paged.lowering.cxx.printer import Printer
-from compile_paged.lowering.triton import ranges
 
 
 class Code(Printer):

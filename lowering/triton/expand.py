@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import var
 from compile_paged.ir.spec import Expand, Product, Store, dot_slot
+from compile_paged.lowering.ranges import ceil_div
 from compile_paged.lowering.triton import printer, products, tuning
 from compile_paged.lowering.triton.plans import Plan
-from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.tuning import ExpandConfig
 from compile_paged.lowering.triton.writer import Axis, Source

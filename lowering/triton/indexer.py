@@ -6,11 +6,11 @@ import functools
 
 from compile_paged.ir.expr import BOOL, FLOAT, Expr, find
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Indexer, dot_slot
+from compile_paged.lowering.ranges import ceil_div
 from compile_paged.lowering.triton import printer, products, schedule, topk, tuning
 from compile_paged.lowering.triton.lookups import Lookups
 from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.printer import value
-from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.tuning import IndexerConfig
 from compile_paged.lowering.triton.writer import Axis, Source

@@ -9,11 +9,11 @@ import torch
 
 from compile_paged.ir.expr import FLOAT
 from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
+from compile_paged.lowering.ranges import power_of_two
 from compile_paged.lowering.triton import printer, products, tiles, tuning
 from compile_paged.lowering.triton.binaries import Binary
 from compile_paged.lowering.triton.device.softmax import RECORD
 from compile_paged.lowering.triton.plans import Plan
-from compile_paged.lowering.triton.ranges import power_of_two
 from compile_paged.lowering.triton.scope import Scope
 from compile_paged.lowering.triton.tuning import AttentionConfig, MergeConfig
 from compile_paged.lowering.triton.writer import Axis, Source

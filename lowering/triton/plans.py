@@ -19,10 +19,10 @@ import torch
 
 from compile_paged.ir.expr import Expr
 from compile_paged.ir.scalar import count, evaluate
-from compile_paged.lowering.triton import ranges
+from compile_paged.lowering import ranges
+from compile_paged.lowering.ranges import LIMIT, ceil_div, power_of_two
 from compile_paged.lowering.triton.binaries import Binary
 from compile_paged.lowering.triton.hardware import Hardware
-from compile_paged.lowering.triton.ranges import LIMIT, ceil_div, power_of_two
 from compile_paged.lowering.triton.writer import Source
 
 T = TypeVar("T")

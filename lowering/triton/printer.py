@@ -12,7 +12,8 @@ from compile_paged.ir import algebra
 from compile_paged.ir.expr import BOOL, FLOAT, INT, ONE, Expr, const, exact_in, find, var
 from compile_paged.ir.scalar import count, transform
 from compile_paged.ir.spec import Store
-from compile_paged.lowering.triton import formats, ranges
+from compile_paged.lowering import ranges
+from compile_paged.lowering.triton import formats
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
 from compile_paged.lowering.triton.writer import Axis, shape
 

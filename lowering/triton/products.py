@@ -9,9 +9,9 @@ import torch
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, var
 from compile_paged.ir.spec import Dot
+from compile_paged.lowering.ranges import power_of_two
 from compile_paged.lowering.triton import printer
 from compile_paged.lowering.triton.hardware import FP8, Hardware
-from compile_paged.lowering.triton.ranges import power_of_two
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.writer import Axis
 

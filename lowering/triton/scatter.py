@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, INT, TRUE, ZERO, Expr, find, var
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
+from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import printer, tuning
 from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.printer import value
-from compile_paged.lowering.triton.ranges import LIMIT
 from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
 from compile_paged.lowering.triton.tiles import ceil_div
 from compile_paged.lowering.triton.tuning import NestConfig

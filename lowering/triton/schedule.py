@@ -11,9 +11,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from compile_paged.ir.expr import BOOL, TRUE
+from compile_paged.lowering.ranges import ceil_div
 from compile_paged.lowering.triton.device.schedule import LEAST_SHARE, OVERHEAD
 from compile_paged.lowering.triton.plans import Plan
-from compile_paged.lowering.triton.ranges import ceil_div
 from compile_paged.lowering.triton.scope import I32, Scope
 from compile_paged.lowering.triton.tiles import Keys, Tile, Units
 from compile_paged.lowering.triton.writer import Axis, Source

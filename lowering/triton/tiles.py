@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, const, depends, var
 from compile_paged.ir.spec import RUN_VALUE, Tiled
+from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import masks, printer
 from compile_paged.lowering.triton.printer import integer, value
-from compile_paged.lowering.triton.ranges import LIMIT
 from compile_paged.lowering.triton.scope import I32, Scope, Value
 from compile_paged.lowering.triton.writer import Axis, Source
 

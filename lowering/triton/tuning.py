@@ -13,9 +13,9 @@ from dataclasses import dataclass, replace
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
+from compile_paged.lowering.ranges import ceil_div, power_of_two
 from compile_paged.lowering.triton import products
 from compile_paged.lowering.triton.plans import Plan
-from compile_paged.lowering.triton.ranges import ceil_div, power_of_two
 from compile_paged.lowering.triton.tiles import Units
 
 
