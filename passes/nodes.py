@@ -46,7 +46,7 @@ def _short_name(full: str, overload: str) -> str:
     short = short.removesuffix("_")
     if short in ("max", "min") and overload == "other":
         return f"{short}imum"
-    return short if space in ("aten", "prims", "paged") else f"{space}.{short}"
+    return short if space in ("aten", "paged") else f"{space}.{short}"
 
 
 def label(node: Node) -> str:
@@ -109,3 +109,13 @@ def written(node: Node) -> list[Node]:
     given = arguments(node)
     changed = [given[a.name] for a in found.arguments if a.alias_info and a.alias_info.is_write]
     return [x for x in tree_leaves(changed) if isinstance(x, Node)]
+
+
+def out_of_place(node: Node) -> OpOverload | None:
+    """The overload that computes what an in-place node writes."""
+    found = schema(node)
+    assert found is not None
+    space, _, short = found.name.partition("::")
+    packet = getattr(getattr(torch.ops, space), short.removesuffix("_"), None)
+    twin = getattr(packet, found.overload_name or "default", None)
+    return twin if twin and not schema_of(twin).is_mutable else None

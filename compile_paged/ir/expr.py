@@ -22,6 +22,7 @@ import torch
 from compile_paged.ir.operations import Op, check
 
 INT, FLOAT, BOOL = torch.int64, torch.float32, torch.bool
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by width in bytes
 
 _table: weakref.WeakValueDictionary[Hashable, Expr] = weakref.WeakValueDictionary()
 _lock = threading.Lock()

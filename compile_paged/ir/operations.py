@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 Interval = tuple[float, float]
+FUNCTION = "float -> float"
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def _chained(join: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _function(meaning: Callable[..., torch.Tensor]) -> Definition:
-    return Definition("float -> float", meaning)
+    return Definition(FUNCTION, meaning)
 
 
 def _arithmetic(meaning: Callable[..., torch.Tensor], symbol: str) -> Definition:
@@ -202,8 +203,11 @@ class Op(StrEnum):
     ABS = "abs", _function(torch.abs)
     EXP = "exp", _function(torch.exp)
     EXP2 = "exp2", _function(torch.exp2)  # exact for a whole number
+    EXPM1 = "expm1", _function(torch.expm1)
     LOG = "log", _function(torch.log)
     LOG2 = "log2", _function(torch.log2)
+    LOG1P = "log1p", _function(torch.log1p)
+    ERF = "erf", _function(torch.erf)
     TANH = "tanh", _function(torch.tanh)
     SQRT = "sqrt", _function(torch.sqrt)
     FLOOR = "floor", _function(torch.floor)

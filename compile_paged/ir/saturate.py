@@ -7,15 +7,17 @@ value is clamped first, to one that is still far beyond any position.
 from __future__ import annotations
 
 import dataclasses
+from typing import TypeVar
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import INT, Expr
 from compile_paged.ir.operations import Op
 
+T = TypeVar("T")
 _ORDERED = (Op.SUM, Op.MIN, Op.MAX, Op.DIV, Op.WHERE)
 
 
-def saturated(step: spec.Step) -> spec.Step:
+def saturated(step: T) -> T:
     """The step with every comparison and bound safe to compute in int64."""
 
     def safe(e: Expr) -> Expr:

@@ -21,7 +21,7 @@ _INFIX = {
     **{"bitand": "&", "bitor": "|", "bitxor": "^"},
 }
 _LIBM = {op: op for op in ("pow", "exp", "exp2", "log", "log2", "tanh", "sqrt", "erf")}
-_LIBM |= {op: op for op in ("log1p", "expm1", "sin", "cos")}
+_LIBM |= {op: op for op in ("log1p", "expm1")}
 _LIBM |= {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "abs": "fabs", "round": "rint"}
 _CALLS = {"neg": "-", "not": "!", "shl": "shift_left", "shr": "shift_right"}
 _ORDER = {"min": ("least", "nan_min"), "max": ("most", "nan_max")}

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from compile_paged.ir import scalar
-from compile_paged.ir.expr import BOOL, FLOAT, INT, Expr
+from compile_paged.ir.expr import BITS, BOOL, FLOAT, INT, Expr
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
-
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 POINTWISE = {op: op.definition.meaning for op in Op if op.definition.meaning}
 
@@ -129,11 +127,11 @@ class Grid:
         grid = self.over(*(c for c in store.columns if c not in self.axes))
         bits = BITS[store.dtype.itemsize]
         value = grid(store.value).to(store.dtype).view(bits)
-        address, value, used = torch.broadcast_tensors(grid(store.address), value, grid.used)
         writes = []
         for tensor, chosen in grid._options(store.buffer):
-            mask = used if chosen is None else used & chosen
-            writes.append((memory(tensor, bits), address[mask], value[mask]))
+            used = grid.used if chosen is None else grid.used & chosen
+            address, what, mask = torch.broadcast_tensors(grid(store.address), value, used)
+            writes.append((memory(tensor, bits), address[mask], what[mask]))
 
         def commit() -> None:
             for flat, where, what in writes:

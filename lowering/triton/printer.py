@@ -23,14 +23,13 @@ _INFIX = {
 }
 _FLOAT = {
     **{op: f"tl.{op}({{}})" for op in ("abs", "exp", "exp2", "log", "log2", "floor", "ceil")},
-    **{op: f"tl.{op}({{}})" for op in ("erf", "sin", "cos")},
-    **{"log1p": "log1p({})", "expm1": "expm1({})"},
+    **{"erf": "tl.erf({})", "log1p": "log1p({})", "expm1": "expm1({})"},
     **{"neg": "{} * -1.0", "sqrt": "tl.sqrt_rn({})", "truediv": "{} / {}", "pow": "power({}, {})"},
     **{"tanh": "tanh({})", "round": "round_even({})", "trunc": "trunc({})"},
     **{"min": "nan_min({}, {})", "max": "nan_max({}, {})"},
 }
 _FAST = _FLOAT | {
-    **{op: f"libdevice.{op}({{}})" for op in ("erf", "sin", "cos", "log1p", "expm1")},
+    **{op: f"libdevice.{op}({{}})" for op in ("erf", "log1p", "expm1")},
     "pow": "libdevice.pow({}, {})",
 }
 _EXACT = _FAST | {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, buffer, const, f
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import pieces
+from compile_paged.passes.lift.bits import reinterpreted
 from compile_paged.passes.memory import Memory, Ref
 from compile_paged.passes.sizes import Sizes
 
@@ -22,6 +24,7 @@ Rule = Callable[["Call", Index], Expr]
 Inverse = Callable[["Call", Index], tuple[Expr, Index]]
 
 RULES: dict[str, Rule] = {}
+NO_RULE = "*"  # the name under which the rule for all other operations stands
 INVERSES: dict[str, Inverse] = {}  # from an index of a view's source to (is it in the view, where)
 MAX_DEPTH, MAX_STEPS = 100, 20_000
 _UNSUPPORTED = (torch.float64, torch.complex64, torch.complex128, torch.uint64)
@@ -153,7 +156,7 @@ class Lifter:
         if (above := memory.parent(node)) is not None:
             if memory.changes_data(node):
                 return self.at(above, index, time)
-            if nodes.name(node) in RULES and not self._plain_view(node):
+            if nodes.name(node) in RULES and not self.is_plain_view(node):
                 try:
                     return RULES[nodes.name(node)](Call(self, node, time), index)
                 except Decline as why:
@@ -173,7 +176,7 @@ class Lifter:
         self.seen[maker] = None
         return result
 
-    def _plain_view(self, node: Node) -> bool:
+    def is_plain_view(self, node: Node) -> bool:
         """A view of an input is its strides, unless they depend on tensor contents."""
         example = nodes.value(node)
         layout = (*example.stride(), example.storage_offset())
@@ -185,37 +188,46 @@ class Lifter:
 
     def apply(self, node: Node, index: Index) -> Expr:
         """The value that `node` computes, before any later write."""
-        name = nodes.name(node)
-        if name not in RULES or "out" in nodes.producer(node).kwargs:
+        whole = nodes.producer(node)
+        found = nodes.schema(whole)
+        if found is None or any(a.is_out for a in found.arguments):
             raise Decline(f"{nodes.label(node)} is not an operation that can be fused")
-        return RULES[name](Call(self, node, self.memory.position[nodes.producer(node)]), index)
+        lift = RULES.get(nodes.name(node), RULES[NO_RULE])
+        return lift(Call(self, node, self.memory.position[whole]), index)
 
     def _written(self, base: Node, index: Index, write: Node) -> Expr:
         """After a write through a view: the new value inside the view, the old one outside."""
-        if nodes.name(write) not in RULES:
-            return self.apply(write, index)
+        if len(nodes.written(write)) > 1 or not nodes.is_tensor(write):
+            raise Decline(f"{nodes.label(write)} is not an operation that can be fused")
         chain = []
         view = nodes.written(write)[0]
         while (above := memory.parent(view)) is not None:
             if not memory.changes_data(view):
                 chain.append(view)
             view = above
-        time, inside, inner = self.memory.position[write], TRUE, index
         if view is not base:
             raise Decline("a tensor is changed through another that shares its memory")
-        for view in reversed(chain):
+        return self._after(write, base, chain[::-1], index)
+
+    def _after(self, write: Node, top: Node, views: list[Node], index: Index) -> Expr:
+        """An element of `top` after a write to the last of a chain of its views."""
+        time, inside, inner, last = self.memory.position[write], TRUE, index, top
+        read = functools.partial(self.apply, write)
+        for i, view in enumerate(views):
+            old, new = nodes.value(last).dtype, nodes.value(view).dtype
+            if old != new:
+                rest = functools.partial(self._after, write, view, views[i + 1 :])
+                read = functools.partial(reinterpreted, self.sizes, rest, new, old)
+                break
             if nodes.name(view) not in INVERSES:
                 raise Decline(f"a tensor is changed in place through `{nodes.name(view)}`")
             condition, inner = INVERSES[nodes.name(view)](Call(self, view, time), inner)
-            inside = scalar.all_of(inside, condition)
+            inside, last = scalar.all_of(inside, condition), view
         if inside.op == "const":
-            return self.apply(write, inner) if inside is TRUE else self.at(base, index, time)
-        cut = set(self.sizes.shape(nodes.written(write)[0])) - set(self.sizes.shape(base))
-        if not algebra.positive(cut):
-            new = self.speculate(inside, lambda: self.apply(write, inner))
-        else:
-            new = self.apply(write, inner)
-        return pieces.choice(inside, new, self.at(base, index, time))
+            return read(inner) if inside is TRUE else self.at(top, index, time)
+        is_filled = algebra.positive(set(self.sizes.shape(last)) - set(self.sizes.shape(top)))
+        value = read(inner) if is_filled else self.speculate(inside, lambda: read(inner))
+        return pieces.choice(inside, value, self.at(top, index, time))
 
     def speculate(self, condition: Expr, read: Callable[[], Expr]) -> Expr:
         """Read what may have no elements, for an arm that is chosen only under `condition`."""

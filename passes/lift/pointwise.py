@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import BOOL, FALSE, FLOAT, INT, TRUE, ZERO, Expr, const
+from compile_paged.ir.expr import BOOL, FALSE, FLOAT, INT, ONE, TRUE, ZERO, Expr, const
+from compile_paged.ir.operations import FUNCTION, Op
 from compile_paged.ir.scalar import F0, F1, cast, compare, floating, where
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -201,7 +203,7 @@ def _triangle(call: Call, index: Index) -> Expr:
     return where(kept, call.read(call.source, index), const(0, call.dtype))
 
 
-@rule("_to_copy", "copy", "convert_element_type")
+@rule("_to_copy", "copy")
 def _convert(call: Call, index: Index) -> Expr:
     source = call.args.get("src", call.source)
     if nodes.is_tensor(source):
@@ -218,12 +220,20 @@ def _power(x: Expr, y: Expr) -> Expr:
     return floating("exp2", y) if x is const(2.0) else floating("pow", x, y)
 
 
+def _whole_power(x: Expr, y: Expr) -> Expr:
+    if x.is_int and y.op == "const" and 0 <= y.attr <= 4:
+        return algebra.mul(*[x] * y.attr)
+    if x.is_int and x.op == "const" and x.attr > 0 and x.attr.bit_count() == 1:
+        shift = algebra.mul(y, x.attr.bit_length() - 1)
+        if algebra.within(shift, const(63)):
+            return scalar.bitwise("shl", ONE, shift)
+    raise Decline("`pow` of integers is fused only for a small exponent, or a base of 2, 4, 8 ...")
+
+
 @rule("pow")
 def _pow(call: Call, index: Index) -> Expr:
-    if not call.dtype.is_floating_point:
-        raise Decline("`pow` is fused only for floats")
     x, y = (_operand(call, call.args[k], index, call.dtype) for k in ("self", "exponent"))
-    return cast(_power(x, y), call.dtype)
+    return cast(_power(x, y) if x.is_float else _whole_power(x, y), call.dtype)
 
 
 def _float_function(function: Callable[[Expr], Expr]) -> Callable[[Call, Index], Expr]:
@@ -239,14 +249,11 @@ def _float_function(function: Callable[[Expr], Expr]) -> Callable[[Call, Index],
 
 
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
-    **{
-        op: lambda x, op=op: floating(op, x)  # type: ignore[misc]
-        for op in ("exp", "exp2", "log", "log2", "tanh", "sqrt", "floor", "ceil", "round", "trunc")
-    },
+    # A function of one float lifts the ATen operation of its name.
+    **{op: functools.partial(floating, op) for op in Op if op.definition.signature == FUNCTION},
     "reciprocal": lambda x: floating("truediv", F1, x),
     "rsqrt": lambda x: floating("truediv", F1, floating("sqrt", x)),
     "sigmoid": lambda x: floating("truediv", F1, plus(floating("exp", negative(x)), F1)),
-    "silu": lambda x: floating("truediv", x, plus(floating("exp", negative(x)), F1)),
     "isnan": lambda x: compare("ne", x, x),
     "isinf": lambda x: compare("eq", floating("abs", x), INF),
     "isposinf": lambda x: compare("eq", x, INF),
@@ -255,8 +262,17 @@ _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
 RULES.update({name: _float_function(function) for name, function in _FUNCTIONS.items()})
 
 
-@rule("neg", "abs")
+@rule("sign", "sgn")
 def _sign(call: Call, index: Index) -> Expr:
+    x = call.read(call.source, index)
+    if x.dtype == BOOL:
+        return x
+    zero, one, minus = (const(n, FLOAT if x.is_float else INT) for n in (0, 1, -1))
+    return where(compare("gt", x, zero), one, where(compare("lt", x, zero), minus, zero))
+
+
+@rule("neg", "abs")
+def _negated(call: Call, index: Index) -> Expr:
     x = call.read(call.source, index)
     if call.name == "neg":
         return cast(negative(x), call.dtype)

@@ -92,8 +92,9 @@ def _logsumexp(call: Call, index: Index) -> Expr:
         return floating("exp", _shifted(element(at, k), peak(at)))
 
     total = plus(floating("log", call.reduce("sum", extent, index, term, "mass")), peak(index))
-    infinite = compare("eq", floating("abs", peak(index)), INF)
-    return cast(where(infinite, peak(index), total), call.dtype)
+    for end in (INF, NEG_INF):
+        total = where(compare("eq", peak(index), end), end, total)
+    return cast(total, call.dtype)
 
 
 def _softmax_parts(call: Call, extent: Expr, score: Body, row: Index) -> tuple[Expr, Expr]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import torch
+import functools
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, load
+from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift.bits import reinterpreted
 from compile_paged.passes.lift.lifter import INVERSES, Call, Index, rule
 from compile_paged.passes.memory import Ref
 from compile_paged.torch_compat import real_tensors
@@ -16,7 +17,6 @@ RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "a
 PERMUTES = ("permute", "transpose", "t")
 SLICES = ("slice", "split", "split_with_sizes")
 SELECTS = ("select", "unbind")
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def regroup(index: Index, old: Index, new: Index) -> Index:
@@ -44,48 +44,14 @@ def regroup(index: Index, old: Index, new: Index) -> Index:
 
 @rule(*RESHAPES)
 def _reshape(call: Call, index: Index) -> Expr:
-    if nodes.value(call.source).dtype != call.dtype:
-        return _reinterpret(call, index)
+    if (old := nodes.value(call.source).dtype) != call.dtype:
+        read = functools.partial(call.read, call.source)
+        return reinterpreted(call.lifter.sizes, read, old, call.dtype, index)
     return call.read(call.source, regroup(index, call.shape(), call.shape(call.source)))
 
 
 def _unreshape(call: Call, index: Index) -> tuple[Expr, Index]:
-    if nodes.value(call.source).dtype != call.dtype:
-        raise Decline("a tensor is changed in place through a view of another dtype")
     return TRUE, regroup(index, call.shape(call.source), call.shape())
-
-
-def _reinterpret(call: Call, index: Index) -> Expr:
-    old, new = nodes.value(call.source).dtype, call.dtype
-    if old.itemsize == new.itemsize:
-        return scalar.bitcast(call.read(call.source, index), old, new)
-    if old.itemsize > new.itemsize:
-        ratio = old.itemsize // new.itemsize
-        element, part = algebra.divide(index[-1], ratio)
-        whole = call.read(call.source, (*index[:-1], element))
-        if whole.op == "load" and whole.dtype == old:
-            return load(whole.args[0], algebra.add(algebra.mul(whole.args[1], ratio), part), new)
-        bits = scalar.bitcast(whole, old, _BITS[old.itemsize])
-        shifted = scalar.bitwise("shr", bits, algebra.mul(part, 8 * new.itemsize))
-        return scalar.bitcast(scalar.cast(shifted, _BITS[new.itemsize]), _BITS[new.itemsize], new)
-    # Neighbouring narrow loads are one wide load.
-    ratio = new.itemsize // old.itemsize
-    start = algebra.mul(index[-1], ratio)
-    parts = [call.read(call.source, (*index[:-1], algebra.add(start, i))) for i in range(ratio)]
-    if parts[0].op == "load":
-        source, offset = parts[0].args
-        adjacent = all(p is load(source, algebra.add(offset, i), old) for i, p in enumerate(parts))
-        if adjacent and not algebra.quotient(offset, const(ratio)):
-            call.lifter.sizes.prefer_constant(*algebra.strides(offset).values())
-        if adjacent and (wide := algebra.quotient(offset, const(ratio))):
-            return load(source, wide, new)
-    total = ZERO
-    for i, part in enumerate(parts):
-        bits = algebra.mod(scalar.bitcast(part, old, _BITS[old.itemsize]), 256**old.itemsize)
-        total = scalar.bitwise(
-            "bitor", total, scalar.bitwise("shl", bits, const(8 * i * old.itemsize))
-        )
-    return scalar.bitcast(scalar.cast(total, _BITS[new.itemsize]), _BITS[new.itemsize], new)
 
 
 def _order(call: Call) -> list[int]:

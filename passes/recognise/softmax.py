@@ -36,6 +36,11 @@ from compile_paged.passes.recognise.tiles import Products
 MASS = spec.sum_slot(0)
 UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
 MAX_SINKS = 8
+# The kernel's maximum ignores NaN, and eager's does not. Where a sum is no witness, that shows.
+_INF = const(math.inf)
+_EAGER_PEAK = where(
+    compare("ne", MASS, MASS), where(compare("eq", PEAK, _INF), PEAK, const(math.nan)), PEAK
+)
 
 
 class Mismatch(Decline):
@@ -326,9 +331,8 @@ def simplify(result: Expr, rounds: bool = False) -> Expr:
     With `rounds`, statistics keep eager's roundings: beside a huge fill, log(MASS) rounds away.
     """
     sums = [x for x in result.free if x.op == "slot" and x not in (PEAK, UNGATED)]
-    if not sums:  # a bare maximum: the kernel's ignores NaN, and eager's does not
-        poisoned = scalar.all_of(compare("ne", MASS, MASS), compare("ne", PEAK, const(math.inf)))
-        return scalar.substitute(result, {PEAK: where(poisoned, const(math.nan), PEAK)})
+    if not sums:
+        return scalar.substitute(result, {PEAK: _EAGER_PEAK})
 
     def is_unit(f: Expr) -> bool:
         """exp(x - x): one, or NaN for an empty row, where the sums give NaN too."""
@@ -339,8 +343,11 @@ def simplify(result: Expr, rounds: bool = False) -> Expr:
         return negated.op == "neg" and factors.unrounded(negated.args[0]) is x.args[0]
 
     def rule(e: Expr) -> Expr | None:
-        if e.op in ("eq", "ne") and factors.unrounded(e.args[0]) is PEAK and e.args[1] is NEG_INF:
-            return compare(e.op, MASS, F0)
+        if e.op in scalar.COMPARISONS and PEAK in e.free and not depends(e, sums):
+            is_peak = factors.unrounded(e.args[0]) is PEAK
+            if e.op in ("eq", "ne") and is_peak and e.args[1] in (NEG_INF, _INF):
+                return compare(e.op, MASS, F0) if e.args[1] is NEG_INF else e
+            return scalar.substitute(e, {PEAK: _EAGER_PEAK})
         if e.op not in ("mul", "truediv") or MIXED not in e.free:
             return None
         parts = factors.flatten(e, lambda x: depends(x, sums))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import ONE, TRUE, ZERO, Axis, Expr, find, make, var, walk
+from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Axis, Expr, find, make, var, walk
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -21,18 +21,40 @@ from compile_paged.passes.nodes import INDEXED
 from compile_paged.passes.recognise import digits, overlap, padding
 
 MAX_REDUCTION = 1024
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
-# Operations whose every bit a kernel reproduces. The powers and logarithms make ue8m0 scales.
+_STEPS = ("round", "floor", "ceil", "trunc")
+# Operations whose every bit a kernel reproduces.
 _EXACT = {
     *("clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "constant_pad_nd", "where"),
     *("masked_fill", "masked_select", "nan_to_num", "mul", "div", "reciprocal", "neg", "abs"),
     *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "amax", "amin", "max", "min"),
-    *("round", "floor", "ceil", "trunc", "log2", "exp2", "pow", "add", "sub", "rsub", "index_put"),
+    *(*_STEPS, "add", "sub", "rsub", "index_put", "zero", "fill"),
     *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "lift_fresh_copy"),
     *("full", "full_like", "new_full", "scalar_tensor", "empty", "empty_like", "new_empty"),
     *nodes.GATHERS,
 }
+
+
+def _is_exact(node: Node) -> bool:
+    """Maths libraries differ in the last place, but not in a scale such as 2 ** ceil(log2(x))."""
+    if not nodes.value(node).is_floating_point():
+        return True
+    name = nodes.name(node)
+    if name == "log2":
+        users = [] if nodes.written(node) else nodes.readers(node)
+        return bool(users) and all(nodes.name(user) in _STEPS for user in users)
+    if name == "exp2" or (name == "pow" and nodes.arguments(node)["self"] == 2):
+        return _is_whole(nodes.operands(node)[0])
+    return name in _EXACT and nodes.arguments(node).get("alpha", 1) == 1  # which eager fuses
+
+
+def _is_whole(x: Any) -> bool:
+    if not nodes.is_tensor(x):
+        return x is None or isinstance(x, int) or (isinstance(x, float) and x.is_integer())
+    if not nodes.value(x).is_floating_point() or nodes.name(x) in _STEPS:
+        return True
+    keeps = ("_to_copy", "neg", "add", "sub", "clamp", "clamp_min", "clamp_max")
+    return nodes.name(x) in keeps and all(map(_is_whole, x.args))
 
 
 def _exact(scene: Scene) -> Callable[[Node, Index], bool]:
@@ -41,15 +63,11 @@ def _exact(scene: Scene) -> Callable[[Node, Index], bool]:
     def inline(node: Node, index: Index) -> bool:
         if node in scene.replaced or not nodes.is_tensor(node):
             return False
-        example, name, inputs = nodes.value(node), nodes.name(node), nodes.operands(node)
-        if not example.is_floating_point():
-            return True
-        if name in ("add", "sub", "rsub"):
-            whole = [x for x in inputs if scene.sizes.shape(x) == scene.sizes.shape(node)]
-            return len(whole) < 2 and nodes.arguments(node)["alpha"] == 1
-        if name == "pow":
-            return nodes.arguments(node)["self"] == 2
-        return name in _EXACT
+        if nodes.name(node) in ("add", "sub", "rsub") and nodes.value(node).is_floating_point():
+            shapes = map(scene.sizes.shape, nodes.operands(node))
+            if sum(shape == scene.sizes.shape(node) for shape in shapes) > 1:
+                return False
+        return _is_exact(node)
 
     return inline
 
@@ -138,7 +156,7 @@ def _assignment(call: Call, index: Index) -> tuple[Index, Expr]:
         spare = max(nodes.value(values).ndim - len(index), 0)
         return gathers.subscripted(call, index), call.read(values, (ZERO,) * spare + index)
     if call.name not in INDEXED:
-        if call.name not in _EXACT | {"zero", "fill"}:
+        if call.name not in _EXACT or not _is_exact(call.node):
             raise Unrelated(f"`{call.name}` is left to the next compiler")
         source = call.args.get("src")
         return index, call.read(source, index) if source else call.lifter.apply(call.node, index)
@@ -234,7 +252,7 @@ def _as_bits(nest: Nest) -> Nest:
     (store,) = nest.stores
     if store.value.op != "load" or store.value.dtype != store.dtype or not store.value.is_float:
         return nest
-    bits = _BITS[store.dtype.itemsize]
+    bits = BITS[store.dtype.itemsize]
     store = dataclasses.replace(store, dtype=bits, value=make("load", bits, store.value.args))
     return dataclasses.replace(nest, stores=(store,))
 

@@ -64,6 +64,13 @@ def padded(q, k, v, table, lens, lengths):
 
 
 @spelling()
+def operations_without_a_rule(q, k, v, table, lens):
+    scores = scored(q, k, table)
+    scores = torch.lerp(F.gelu(scores), scores, 0.25).addcmul_(scores.erf(), q[..., :1])
+    return mixed(scores.masked_fill(~live(table, lens)[:, None], -math.inf).softmax(-1), v, table)
+
+
+@spelling()
 def padded_by_a_loop(q, k, v, table, lens):
     return padded(q, k, v, table, lens, LENS)
 

@@ -113,14 +113,13 @@ def normalised_values(q, k_cache, v_cache, table, lens):
     return masked(q @ pages(k_cache, table).mT, lens).softmax(-1) @ v
 
 
-def gelu_scores(q, k_cache, v_cache, table, lens):
-    scores = F.gelu(q @ pages(k_cache, table).mT, approximate="tanh")  # here
+def capped_by_atan(q, k_cache, v_cache, table, lens):
+    scores = torch.atan(q @ pages(k_cache, table).mT)  # here
     return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
 
 
-def gelu_by_hand(q, k_cache, v_cache, table, lens):
-    x = q @ pages(k_cache, table).mT
-    scores = x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh())
+def capped_by_tanh(q, k_cache, v_cache, table, lens):
+    scores = torch.tanh(q @ pages(k_cache, table).mT)
     return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
 
 
@@ -217,7 +216,7 @@ CASES = [
     case(talking_heads, "mixes the scores", "pointwise", attend, with_extra(HEADS, HEADS), batch),
     case(top_scores_only, "`topk`", "drop", attend),
     case(normalised_values, "`mean`", "before the cache write", attend),
-    case(gelu_scores, "`gelu`", "`tanh`", gelu_by_hand),
+    case(capped_by_atan, "`atan`", "`tanh`", capped_by_tanh),
     case(heavy_hitters, "`sum`", "drop", attend),
     case(sigmoid_attention, "softmax", "softmax", attend),
     case(wide_head, "1024", "head", wide_head, lambda: batch(dim=1040), batch),
