@@ -16,7 +16,7 @@ from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cuda.source import Source, assemble
 from compile_paged.lowering.cuda.tiled import PRODUCT
 from compile_paged.lowering.cuda.tuning import Unfit
-from compile_paged.lowering.cuda.units import UNIT, Units
+from compile_paged.lowering.cuda.units import UNIT, Units, are_copied
 from compile_paged.lowering.cxx.formats import STORED
 from compile_paged.lowering.ranges import ceil_div
 
@@ -60,7 +60,7 @@ def _reciprocals(e: Expr, varying: Expr) -> Expr:
 
 class _Attention:
     def __init__(self, step: Attention, feature: Expr, value: Expr) -> None:
-        self.step, self.feature = step, feature
+        self.step, self.value = step, value
         tanh = "coarse_tanh({})" if step.operands == torch.bfloat16 else "quick_tanh({})"
         self.code = code = Code({"tanh": tanh})
         if feature.extent.op != "const" or feature.extent.attr % 16:
@@ -91,7 +91,9 @@ class _Attention:
             plain=self.core is PRODUCT and not self.noted and not units.row_mask,
             notes=sum(8 if code.kind(e) == "i64" else 4 for e in self.noted),
             masks=units.row_mask,
+            waits=not are_copied(self.noted),
         )
+        units.share([*self.noted, self.value, *(dot.k for dot in step.dots)], config.rows)
         rows = Lines("bool on", "true", lambda _: units.bind("unit.first + line"))
         queries = [(operand, rows) for operand in self.queries]
         with tiled.spec(units, config, config.rows, queries, self.keys, self.values):
@@ -133,7 +135,7 @@ class _Attention:
         code, step = self.code, self.step
         parameters = "i32 row, float peak, const float* sums, bool leads, auto pairs"
         with code.function(f"void store({UNIT}, {parameters})"):
-            self.units.bind("row")
+            self.units.bind("row", joint=False)
             code.bind(PEAK, "peak")
             for i in range(len(step.sums)):
                 code.bind(sum_slot(i), f"sums[{i}]")

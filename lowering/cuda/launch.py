@@ -18,7 +18,7 @@ from compile_paged.lowering.cuda.driver import Launch, Module
 from compile_paged.lowering.cuda.source import Planned, Source
 from compile_paged.lowering.ranges import LIMIT, ceil_div
 
-_UNIT, _JOB, _PLAN = 48, 64, 32  # the bytes of work.cuh's structs
+_UNIT = 64  # the bytes of work.cuh's struct
 _CHECK = Launch("paged_check", (1, 1), 1)
 
 Attempt = Callable[[Sequence[torch.Tensor], tuple[int, ...]], bool]
@@ -62,25 +62,37 @@ class Launcher:
         if isinstance(source.schedule, Planned):
             return self._planned(source.schedule, arguments, *counts)
         clear = Launch("paged_clear", (1, 1), 1, follows=False)
-        return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 7 + arguments)
+        return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 8 + arguments)
 
     def _planned(self, schedule: Planned, arguments: list[int], *counts: int) -> Prepared:
         (unlike, alike, tokens, group), programs = counts, self._programs
         height = self.source.config.rows
-        tiles, lines = ceil_div(group, height), min(tokens * group, height)
+        tiles = ceil_div(group, height)
         items, row_tiles = (unlike * tokens * tiles, 1) if schedule.by_row else (unlike, tiles)
         alike *= row_tiles
         block = 8 if schedule.by_row and tokens * group > height else 1
-        numbers = [items, alike, row_tiles, math.gcd(alike, programs), block, programs, lines]
-        regions = (_PLAN + programs * (_UNIT + _JOB), items * _UNIT, items * _UNIT)
+        seats = min(items, 1024) * (schedule.shares and 2 * group <= height)
+        lines = min(max(tokens, seats) * group, height)
+        numbers = [
+            items,
+            alike,
+            row_tiles,
+            math.gcd(alike, programs),
+            block,
+            programs,
+            lines,
+            seats,
+        ]
+        regions = ((1 + programs) * _UNIT, (items + seats) * _UNIT, items * _UNIT)
         offsets = list(itertools.accumulate((ceil_div(n, 256) * 256 for n in regions), initial=0))
-        plan = Launch(
-            "paged_plan", (1, 1), 32 * min(max(ceil_div(items, 32), 8), 32), follows=False
-        )
-        merging = min(ceil_div(lines * ceil_div(schedule.features, 128), 8), 8)
+        warps = min(max(ceil_div(items, 32), seats // 2, 8), 32)
+        plan = Launch("paged_plan", (1, 1), 32 * warps, follows=False)
+        merging = min(ceil_div(lines * schedule.features, 1024), 528 // programs)
         last = Launch("paged_merge", (programs, merging), 256) if merging else _CHECK
-        scratch = offsets[-1] + 2 * programs * lines * schedule.partial * 4
-        return Prepared((plan, self._work, last), scratch, offsets, numbers + arguments)
+        partials = 2 * (programs * lines + seats * alike * group) * schedule.partial * 4
+        return Prepared(
+            (plan, self._work, last), offsets[-1] + partials, offsets, numbers + arguments
+        )
 
     def __call__(self, buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> bool:
         if torch_compat.cuda_current_device() != self._device:

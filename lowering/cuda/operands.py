@@ -20,7 +20,7 @@ class Lines:
 
     parameters: str  # that `locate` takes after the line
     checks: str
-    bind: Callable[[bool], None]  # is told whether those parameters are in scope
+    bind: Callable[[bool], object]  # is told whether those parameters are in scope
 
 
 class Operand:
@@ -31,11 +31,6 @@ class Operand:
         self.panels = -(-self.bytes // 128)
         places = [chunks.held.get(x) if x.dtype == dtype else None for x in chunks.values]
         self.copied = places == list(range(0, 16, dtype.itemsize)) and len(chunks.blocks) == 1
-
-    @property
-    def words(self) -> int:
-        """That hold a line between its loading and its conversion."""
-        return 0 if self.copied else self.chunks.words * self.chunks.chunk.extent.attr
 
     @property
     def is_narrow(self) -> bool:
@@ -52,6 +47,7 @@ class Operand:
                 SIXTEENS=self.bytes // count // 16,
                 POINTERS=max(len(chunks.pointers), 1),
                 WORDS=max(chunks.words, 1),
+                PARTS=any(block.size < 4 for block in chunks.blocks),
                 COPIED=self.copied,
             )
             head = "void locate(const char** at, const Call& call, const Unit& unit, i32 line"
@@ -61,8 +57,8 @@ class Operand:
                     code.line(
                         f"at[{i}] = (const char*){code.value(buffer)} + {code.value(offset)};"
                     )
-            self._warm(warms or not self.copied)
-            self._load()
+            self._warm(warms)
+            self._blocks()
             if not self.copied:
                 self._convert(lines)
 
@@ -73,15 +69,14 @@ class Operand:
                 if warms and high - low < 2048:
                     self.code.line(f"prefetch<{high - low + size}>(at[{pointer}] + {low});")
 
-    def _load(self) -> None:
-        code, parameters = self.code, "const Call& call, const char* const* at, i32 chunk"
-        head = f"void load(u32* words, {parameters})"
-        with code.function(f"const char* source({parameters})" if self.copied else head):
+    def _blocks(self) -> None:
+        code = self.code
+        head = "void blocks(const Call& call, const char* const* at, i32 chunk, auto visit)"
+        with code.function(head):
             code.bind(self.chunks.chunk, "chunk")
             for block in self.chunks.blocks:
                 at = f"at[{block.pointer}] + {code.value(block.offset)}"
-                load = f"load_words<{block.size}>(words + {block.word}, {at});"
-                code.line(f"return {at};" if self.copied else load)
+                code.line(f"visit(Block<{block.size}, {block.word}>{{{at}}});")
 
     def _convert(self, lines: Lines) -> None:
         code, values = self.code, self.chunks.values

@@ -89,6 +89,10 @@ class Code(Printer):
         at = f"(const {STORED[dtype]}*){self.value(buffer)} + {self.value(address)}"
         return f"__ldg({at})" if self.guard == "true" else f"load_if({self.guard}, {at})"
 
+    def place(self, load: Expr) -> str:
+        buffer, address = map(self.value, load.args)
+        return f"(const char*){buffer} + {load.dtype.itemsize} * i64({address})"
+
     def _operands(self, e: Expr) -> list[str]:
         args = super()._operands(e)
         if e.op not in ("sum", "prod") or self.kind(e) == "i32":

@@ -27,6 +27,7 @@ class Planned:
 
     counts: tuple[Expr, ...]  # of `Units`: unlike and alike points of the batch, tokens, group
     by_row: bool
+    shares: bool  # requests may share a prefix
     features: int
     partial: int  # floats in a row of a partial result
 

@@ -14,7 +14,6 @@ from compile_paged.lowering.cuda.tuning import Config, Unfit
 from compile_paged.lowering.cuda.units import Units
 
 PRODUCT = slot("product")
-_HELD_WORDS = 80  # the most that a loading thread holds from one tile to the next
 
 
 def dots(step: Tiled) -> list[Dot]:
@@ -61,10 +60,9 @@ def spec(
     for side, operands in sides.items():
         for i, (operand, own) in enumerate(operands):
             operand.define(f"{side}{i}", own, warms=config.warms_copies)
-    early = sum(x.words for x in (*keys, *values)) * config.keys <= _HELD_WORDS * 128
     with code.struct("Spec"):
         for side, operands in sides.items():
-            shape = f"{query_lines}, false" if side == "Queries" else f"KEYS, {str(early).lower()}"
+            shape = f"{query_lines}, false" if side == "Queries" else "KEYS, true"
             names = "".join(f", {side}{i}" for i in range(len(operands)))
             code.line(f"using {side} = Loader<{shape}{names}>;")
         steps = sum(k.bytes for k in keys) // 32
@@ -75,4 +73,4 @@ def spec(
 
 def schedule(units: Units, features: int = 0, partial: int = 0) -> Planned:
     counts = scalar.count(units.unlike), scalar.count(units.alike), units.tokens, units.group
-    return Planned(counts, units.by_row, features, partial)
+    return Planned(counts, units.by_row, units.shares, features, partial)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 SHARED = 228 << 10  # of a multiprocessor; each program loses 1 KiB to the system
+_RELAY = 9216  # what latent.cuh passes between its groups
 
 
 class Unfit(Exception):
@@ -24,8 +25,9 @@ class Config:
     resident: int  # programs on a multiprocessor
     registers: int  # of a thread that multiplies
     loading_registers: int
-    held: bool = False  # queries stay in registers
+    lag: int = 0  # 1 if a tile is converted only after the next one is asked for
     warmed: int = 0  # tiles that are brought to the second-level cache ahead of their loads
+    held: bool = False  # queries stay in registers
     warms_copies: bool = False
     prefetched: int = 128
     overhead: int = 1  # what a unit costs beside its tiles, in tiles
@@ -42,44 +44,39 @@ class Config:
 
 
 def attention(
-    rows: float, depth: int, width: int, *, converts: bool, plain: bool, notes: int, masks: int
+    rows: float,
+    depth: int,
+    width: int,
+    *,
+    converts: bool,
+    plain: bool,
+    notes: int,
+    masks: bool,
+    waits: bool,
 ) -> Config:
     """`depth` and `width` are the panels of a key and of a value; the latter is 0 in MLA.
 
-    `rows` is the most that share their keys. A key has `notes` bytes, and `masks` bits to a row.
+    `rows` is the most that share their keys. A key has `notes` bytes, and with `masks` a bit for
+    each row. With `waits`, the loading warps wait for the loads behind the notes.
     """
 
-    def stages(height: int, keys: int, resident: int, other: int = 0) -> int:
-        room = SHARED // resident - 2048 - other - height * depth * 128
-        return min(room // (keys * ((depth + width) * 128 + notes) + height * keys // 8 * masks), 4)
+    def fitted(height: int, keys: int, resident: int, *registers: int, **rest: int) -> Config:
+        room = SHARED // resident - 1792 - height * depth * 128 - (0 if width else _RELAY)
+        stage = keys * ((depth + width) * 128 + notes) + height * keys // 8 * masks + 16
+        stages = min(room // stage, 4)
+        lag = int(stages > 2 or (width > 0 and rows <= 64))
+        return Config(height, keys, stages, resident, *registers, lag, 2 * waits, **rest)
 
+    registers = (208, 88) if converts or not plain else (216, 72)
     if not width:
-        if stages(64, 64, 1, other=9216 - 512) < 2:
-            raise Unfit("two tiles of its keys do not fit in shared memory")
-        registers = (200, 128) if converts else (232, 88)
-        return Config(
-            64, 64, stages(64, 64, 1, 9216 - 512), 1, *registers, warmed=int(converts), overhead=2
-        )
-    if rows <= 64 and width <= 2 and stages(64, 64, 2) >= 2:
-        registers = (160, 96)
-        return Config(
-            64,
-            64,
-            stages(64, 64, 2),
-            2,
-            *registers,
-            warmed=2 * (converts or notes > 0),
-            overhead=2,
-            merge_cost=4,
-        )
-    keys = 128 if width <= 2 and stages(128, 128, 1) >= 2 else 64
-    if stages(128, keys, 1) < 2:
-        raise Unfit("two tiles of its keys and values do not fit in shared memory")
-    registers = (200, 104) if converts else (224, 56) if plain else (208, 88)
-    held = plain and not converts and depth <= 2 and width <= 2
-    return Config(
-        128, keys, stages(128, keys, 1), 1, *registers, held, warmed=int(converts or notes > 0)
-    )
+        choices = [fitted(64, 64, 1, *((216, 104) if converts else (232, 88)), overhead=2)]
+    else:
+        narrow = [fitted(64, 64, 2, 160, 96, overhead=2, merge_cost=4)] * (rows <= 64)
+        narrow.append(fitted(128, 128, 1, *registers))
+        choices = [*narrow * (width <= 2), fitted(128, 64, 1, *registers)]
+    if config := next((config for config in choices if config.stages >= 2), None):
+        return config
+    raise Unfit("two tiles of its keys and values do not fit in shared memory")
 
 
 def indexer(rows: float, heads: int, depth: int, *, masks: bool) -> tuple[Config, int]:
@@ -93,7 +90,7 @@ def indexer(rows: float, heads: int, depth: int, *, masks: bool) -> tuple[Config
         raise Unfit("two tiles of its keys do not fit in shared memory")
     registers = (216, 72) if resident == 1 else (168, 88)
     tiles = groups * lines // heads, 128, stages, resident
-    return Config(*tiles, *registers, warmed=3, overhead=3, merge_cost=0), lines
+    return Config(*tiles, *registers, overhead=3, merge_cost=0), lines
 
 
 def expand(depth: int) -> Config:

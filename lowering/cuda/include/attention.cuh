@@ -1,6 +1,6 @@
 // Attention with values up to 256 wide. Each group of four warps takes 64 rows; one more loads.
 #pragma once
-#include "softmax.cuh"
+#include "merge.cuh"
 
 constexpr int GROUPS = ROWS / 64, WIDTH = (Spec::FEATURES + 63) / 64 * 64;
 static_assert(sizeof(Stages) <= SHARED);
@@ -20,15 +20,15 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
     Softmax softmax(call, job, base);
     float s[KEYS / 2], mixed[WIDTH / 2] = {};
     u32 queries[4 * Spec::STEPS], weights[KEYS / 4];
-    take<Spec::Queries>(query_ring);
+    take(query_ring);
     if (HELD) load_left<ROWS>(queries, query_tile), query_ring.release();
 
     auto begin_scores = [&] {
-      take<Spec::Keys>(keys);
+      take(keys);
       if constexpr (HELD) against<Spec::STEPS, KEYS>(s, queries, shared.keys(keys.stage));
       else against<Spec::STEPS, KEYS, ROWS>(s, query_tile, shared.keys(keys.stage));
     };
-    auto begin_mixing = [&] { take<Spec::Values>(values), mix<KEYS, WIDTH>(mixed, weights, shared.values(values.stage)); };
+    auto begin_mixing = [&] { take(values), mix<KEYS, WIDTH>(mixed, weights, shared.values(values.stage)); };
     auto weigh = [&] {
       const Notes& notes = shared.notes[keys.stage];
       if (!HELD && first == bottom) query_ring.release();
@@ -54,7 +54,6 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
 extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), RESIDENT) void paged_attention(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
   Stages& shared = *(Stages*)memory;
-  start_next();
   if (threadIdx.x == 0) shared.init(4 * GROUPS, 4 * GROUPS);
   __syncthreads();
   const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);

@@ -3,7 +3,7 @@
 #pragma once
 #include "loader.cuh"
 
-using RowLoader = Loader<64, false, Rows>;
+using RowLoader = Loader<64, true, Rows>;
 
 struct Stages {
   char tiles[STAGES][RowLoader::BYTES];
@@ -42,7 +42,7 @@ struct Shuffled : Weights {
 
 // The parts that are not projected. A block of columns brings its share of them along.
 template <class Copy>
-INLINE void copy(const Call& call, i32 row, i32 block) {
+INLINE void carry(const Call& call, i32 row, i32 block) {
   using Source = typename Copy::Source;
   constexpr u32 TOTAL = ROWS * Copy::LINES * Source::CHUNKS, TURNS = (TOTAL + 128 * Spec::BLOCKS - 1) / (128 * Spec::BLOCKS);
   for (u32 turn = 0; turn < TURNS; turn++) {
@@ -52,8 +52,8 @@ INLINE void copy(const Call& call, i32 row, i32 block) {
     const char* at[Source::POINTERS];
     u32 words[Source::WORDS], values[4 * Source::SIXTEENS];
     Source::locate(at, call, Unit{}, line, true);
-    if constexpr (Source::COPIED) load_words<16>(values, Source::source(call, at, chunk));
-    else Source::load(words, call, at, chunk), Source::convert(values, words, call, Unit{}, line, chunk);
+    load_chunk<Source>(Source::COPIED ? values : words, call, at, chunk, true);
+    if constexpr (!Source::COPIED) Source::convert(values, words, call, Unit{}, line, chunk);
     uint4* to = (uint4*)Copy::target(call, line, true) + chunk * Source::SIXTEENS;
     UNROLL for (int i = 0; i < Source::SIXTEENS; i++) to[i] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
   }
@@ -62,11 +62,9 @@ INLINE void copy(const Call& call, i32 row, i32 block) {
 INLINE void produce(const Call& call, Stages& shared) {
   Ring ring(shared.barriers);
   auto put = [&](auto loader, i32 first, bool on) {
-    typename decltype(loader)::Place place;
-    loader.locate(place, call, Unit{}, first + own_line<64>(), on);
-    ring.claim();
-    loader.put(call, Unit{}, first, place, __ballot_sync(WARP, on), shared_address(shared.tiles[ring.stage]));
-    if (loader.CONVERTS) publish();
+    const u32 wanted = __ballot_sync(WARP, on), tile = shared_address(shared.tiles[ring.stage]);
+    loader.locate(call, Unit{}, first + own_line<64>(), on), ring.claim(), loader.fetch(call, wanted, tile);
+    if (loader.CONVERTS) end_copies(), finish_copies<0>(), loader.convert(call, Unit{}, first, wanted, tile);
     ring.fill_when_copied(), ring.fill(), ring.advance();
   };
   each_span(call, [&](i32 row, i32 begin, i32 end) {
@@ -74,9 +72,9 @@ INLINE void produce(const Call& call, Stages& shared) {
     for (i32 first = row; first < row + ROWS; first += 64) put(RowLoader(), first, first + own_line<64>() < Spec::rows(call));
     for (i32 block = begin; block < end; block++) {
       with_product(block, [&]<class Product>(Product, i32 own) {
-        put(Loader<64, false, Shuffled<typename Product::Weights>>(), own * 64, true);
+        put(Loader<64, true, Shuffled<typename Product::Weights>>(), own * 64, true);
       });
-      Spec::each_copy([&]<class Copy>(Copy) { copy<Copy>(call, row, block); });
+      Spec::each_copy([&]<class Copy>(Copy) { carry<Copy>(call, row, block); });
     }
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -92,7 +90,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
     if (!group) ring.take(), ring.release();
     for (; block < end; block++) {
       float x[32];
-      ring.take(), publish();
+      take(ring);
       against<Spec::STEPS, 64>(x, rows, shared_address(shared.tiles[ring.stage])), finish<0>(x), ring.release();
       with_product(block, [&](auto product, i32 own) {
         UNROLL for (int part = 0; part < 4; part++) {

@@ -18,15 +18,26 @@ INLINE u32 swizzled(u32 line, u32 sixteen) { return line * 128 + (sixteen ^ line
 // Orders ordinary writes to shared memory before the tensor cores' reads.
 INLINE void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-INLINE void copy16(u32 to, const char* from, bool on) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(on ? 16 : 0) : "memory");
+// Zeros, unless `on`. Less than a word comes in its place in the word that holds it.
+template <int BYTES>
+INLINE void copy(u32 to, const char* from, bool on) {
+  const u32 before = BYTES < 4 ? u64(from) % 4 : 0, size = on ? before + BYTES : 0;
+  if constexpr (BYTES == 16) asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(size) : "memory");
+  else asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from - before), "r"(size), "n"(BYTES < 4 ? 4 : BYTES) : "memory");
+}
+INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> INLINE void finish_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+INLINE void load16(u32* x, u32 from) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(from));
 }
 INLINE void store16(u32 to, const u32* x) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
 }
 template <int BYTES>
 INLINE void prefetch(const char* p) {
-  UNROLL for (int i = 0; i < BYTES; i += PREFETCHED) asm volatile("prefetch.global.L2 [%0];" ::"l"(p + i));
+  if (PREFETCHED == 1 && BYTES >= 32) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(p) / 16 * 16), "n"((BYTES + 15) / 16 * 16));
+  else UNROLL for (int i = 0; i < BYTES; i += most(PREFETCHED, 32)) asm volatile("prefetch.global.L2 [%0];" ::"l"(p + i));
 }
 
 // Two barriers for each of STAGES buffers.

@@ -55,10 +55,10 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
         if (rows[j].lo <= key && key < rows[j].hi) logits[j][key] = live ? logit : Spec::fill();
       }
     };
-    take<Spec::Queries>(query_ring);
+    take(query_ring);
     for (; first >= bottom; first -= KEYS) {
       float upper[PAIRS / 2], lower[PAIRS / 2];
-      take<Spec::Keys>(keys);
+      take(keys);
       against<Spec::STEPS, PAIRS, KEYS>(upper, shared.keys(keys.stage), query_tile);
       against<Spec::STEPS, PAIRS, KEYS>(lower, shared.keys(keys.stage) + 64 * 128, query_tile);
       finish<1>(upper), pool(upper, 0);
@@ -72,7 +72,6 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
 extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), RESIDENT) void paged_indexer(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
   Stages& shared = *(Stages*)memory;
-  start_next();
   if (threadIdx.x == 0) shared.init(4 * GROUPS, 4 * GROUPS);
   __syncthreads();
   const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);

@@ -1,7 +1,7 @@
 // MLA, whose values are the start of its keys and too wide for one group's registers.
 // Two groups share 64 rows. The first scores them; each mixes half of the features.
 #pragma once
-#include "softmax.cuh"
+#include "merge.cuh"
 
 constexpr int WIDTH = Spec::FEATURES / 2;
 
@@ -32,10 +32,10 @@ INLINE void lead(const Call& call, Shared& shared) {
       *(float2*)shared.relay.decay[thread] = {moved ? softmax.decay[0] : 1, moved ? softmax.decay[1] : 1};
       relay.fill(), relay.advance();
     };
-    take<Spec::Queries>(query_ring);
+    take(query_ring);
     const i32 bottom = __shfl_sync(WARP, job.bottom, 0);
     for (i32 first = __shfl_sync(WARP, job.top, 0); first >= bottom; first -= KEYS) {
-      take<Spec::Keys>(keys);
+      take(keys);
       against<Spec::STEPS, KEYS, ROWS>(s, shared_address(shared.queries), shared.keys(keys.stage));
       relay.claim(), finish<0>(s);
       if (first == bottom) query_ring.release();
@@ -68,7 +68,7 @@ INLINE void follow(const Call& call, Shared& shared) {
     const i32 bottom = __shfl_sync(WARP, job.bottom, 0);
     for (i32 first = __shfl_sync(WARP, job.top, 0); first >= bottom; first -= KEYS) {
       u32 weights[KEYS / 4];
-      take<Spec::Keys>(keys), relay.take();
+      take(keys), relay.take();
       UNROLL for (int i = 0; i < KEYS / 16; i++) {
         const uint4 x = shared.relay.weights[i][thread];
         weights[4 * i] = x.x, weights[4 * i + 1] = x.y, weights[4 * i + 2] = x.z, weights[4 * i + 3] = x.w;
@@ -86,7 +86,6 @@ INLINE void follow(const Call& call, Shared& shared) {
 extern "C" __global__ __launch_bounds__(384, 1) void paged_latent(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
-  start_next();
   if (threadIdx.x == 0) shared.init(4, 8), shared.relay.barriers.init(128, 4);
   __syncthreads();
   const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);

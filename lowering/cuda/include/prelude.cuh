@@ -95,9 +95,8 @@ struct Format {
 
 // Memory. A load that is not `on` gives 0. It is no branch, so that its neighbours overlap it.
 
-#define LOAD_IF(SUFFIX, REGISTER, r)                                                        \
-  asm("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.nc." SUFFIX " %0, [%1];}" \
-      : REGISTER(r) : "l"(from), "r"(u32(on)))
+#define LOAD(WHAT, ON) "{.reg .pred p; setp.ne.u32 p, " ON ", 0; @p ld.global.nc." WHAT ";}"
+#define LOAD_IF(SUFFIX, REGISTER, r) asm(LOAD(SUFFIX " %0, [%1]", "%2") : REGISTER(r) : "l"(from), "r"(u32(on)))
 
 template <class T>
 INLINE T load_if(bool on, const T* from) {
@@ -115,18 +114,15 @@ INLINE T load_if(bool on, const T* from) {
 }
 INLINE float load_if(bool on, const float* from) { return from_bits(load_if(on, (const u32*)from)); }
 
-// BYTES from a multiple of BYTES, into as many words as hold them.
+// BYTES from a multiple of BYTES, into as many words as hold them. They are undefined unless `on`.
 template <int BYTES>
-INLINE void load_words(u32* to, const char* from) {
-  if constexpr (BYTES == 16) {
-    const uint4 x = __ldg((const uint4*)from);
-    to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
-  } else if constexpr (BYTES == 8) {
-    const uint2 x = __ldg((const uint2*)from);
-    to[0] = x.x, to[1] = x.y;
-  } else {
-    to[0] = BYTES == 4 ? __ldg((const u32*)from) : BYTES == 2 ? __ldg((const u16*)from) : __ldg((const u8*)from);
-  }
+INLINE void load_words(u32* to, const char* from, bool on) {
+  if constexpr (BYTES == 16)
+    asm volatile(LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5") : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "r"(u32(on)));
+  if constexpr (BYTES == 8) asm volatile(LOAD("v2.u32 {%0, %1}, [%2]", "%3") : "=r"(to[0]), "=r"(to[1]) : "l"(from), "r"(u32(on)));
+  if constexpr (BYTES == 4) asm volatile(LOAD("u32 %0, [%1]", "%2") : "=r"(to[0]) : "l"(from), "r"(u32(on)));
+  if constexpr (BYTES == 2) asm volatile(LOAD("u16 %0, [%1]", "%2") : "=r"(to[0]) : "l"(from), "r"(u32(on)));
+  if constexpr (BYTES == 1) asm volatile(LOAD("u8 %0, [%1]", "%2") : "=r"(to[0]) : "l"(from), "r"(u32(on)));
 }
 
 // One launch, filled in by launch.py. Every field is 64 bits wide.
@@ -139,7 +135,9 @@ struct Call {
   i64 row_tiles;   // the factor of `alike` that steps through tiles of rows
   i64 lanes;       // a factor of `alike` and of `programs`
   i64 block;       // how many units in a row tend to share their keys
-  i64 programs, lines;  // `lines` are the rows of a partial result
+  i64 programs;
+  i64 lines;       // the rows of a partial result
+  i64 seats;       // how many units can be members
   i64 arg[ARGUMENTS];  // data pointers and sizes
 
   INLINE i32* fault() const { return (i32*)plan; }

@@ -7,7 +7,7 @@
 struct Notes {
   // Rows that differ only in what the mask ignores share their bits.
   static constexpr int MASKS = Spec::ROW_MASK ? (Spec::STEP == 1 ? ROWS : (ROWS - 1) / Spec::STEP + 2) : 1;
-  static constexpr bool ANY = Spec::MASKED || Spec::NOTED;
+  static constexpr bool ANY = Spec::MASKED || Spec::NOTED, STORED = Spec::MASKED || (Spec::NOTED && !Spec::NOTES_COPIED);
   __align__(16) u32 live[Spec::MASKED ? MASKS : 1][KEYS / 32];
   Spec::Note keys[Spec::NOTED ? KEYS : 1];
 };
@@ -16,13 +16,13 @@ struct Notes {
 struct Found {
   u32 wanted;                          // keys that are live for some row
   u32 live[(Notes::MASKS + 31) / 32];  // lane i of word j has those of mask 32 j + i
-  Spec::Keys::Place keys;
-  Spec::Values::Place values;
+  Spec::Keys keys;
+  Spec::Values values;
   Lookups lookups;
 
   static INLINE i32 key(i32 first) { return first + own_line<KEYS>(); }
   static INLINE bool inside(const Job& job, i32 first) {
-    return first >= job.bottom && key(first) >= job.lo && key(first) < job.hi;
+    return (key(first) >= most(job.lo, job.bottom)) & (key(first) < job.hi);
   }
 
   // The first loads on the way to a key, such as its page. They are made a tile ahead of their use.
@@ -45,15 +45,15 @@ struct Found {
   }
 
   INLINE void locate(const Call& call, const Job& job, i32 first, const Lookups& lookups, bool on, bool checks) {
-    Spec::Keys::locate(keys, call, job, key(first), lookups, on, checks);
-    Spec::Values::locate(values, call, job, key(first), lookups, on, checks);
+    keys.locate(call, job, key(first), lookups, on, checks);
+    values.locate(call, job, key(first), lookups, on, checks);
   }
 
   static INLINE void warm(const Call& call, const Job& job, i32 first, const Lookups& lookups) {
     Found far;
     const bool on = Spec::surely_live(call, job, key(first), lookups, inside(job, first), false);
     far.locate(call, job, first, lookups, on, false);
-    if (on && lane() < KEYS / 4) Spec::Keys::warm(far.keys), Spec::Values::warm(far.values);
+    if (on && lane() < KEYS / 4) far.keys.warm(), far.values.warm();
     Spec::warm_note(call, job, key(first), lookups, on);
   }
 
@@ -84,11 +84,13 @@ struct Found {
     } else if (Spec::MASKED && lane() == 0) {
       keep(0, wanted);
     }
-    if (Spec::NOTED && lane() < KEYS / 4) notes.keys[own_line<KEYS>()] = Spec::note(call, job, key(first), lookups, wanted >> lane() & 1);
+    if (Spec::NOTED && lane() < KEYS / 4) Spec::note(notes.keys[own_line<KEYS>()], call, job, key(first), lookups, wanted >> lane() & 1);
   }
 
   static constexpr int BATCH = Spec::ROW_MASK ? 8 : 1;  // rows whose loads are in flight together
 };
+
+constexpr bool CONVERTS = Spec::Keys::CONVERTS || Spec::Values::CONVERTS;
 
 // A program's shared memory. An indexer has no `Values`, and nor has MLA: they are in its keys.
 struct Stages {
@@ -104,57 +106,79 @@ struct Stages {
 
   INLINE void init(u32 scoring_warps, u32 warps) {
     jobs.barriers.init(1, warps + 4);
-    query_barriers.init(FILLERS<Spec::Queries>, scoring_warps);
-    key_barriers.init(FILLERS<Spec::Keys, Notes::ANY>, warps);
-    if (Spec::Values::BYTES) value_barriers.init(FILLERS<Spec::Values>, warps);
+    query_barriers.init(128 * (1 + Spec::Queries::CONVERTS), scoring_warps);
+    key_barriers.init(128 * (1 + (!CONVERTS && Notes::STORED)), warps);
+    if (Spec::Values::BYTES) value_barriers.init(128, warps);
   }
 };
 
 // Tiles go from the last key down, so that under a causal mask only the first are masked.
 INLINE void produce(const Call& call, Stages& shared) {
   Ring query_ring(shared.query_barriers);
-  Ring key_ring(shared.key_barriers), value_ring(shared.value_barriers);
-  shared.jobs.each<true>(call, [&](const Job& job) {
+  Ring keys(shared.key_barriers), values(shared.value_barriers);
+  auto fetched_keys = keys, fetched_values = values;  // ahead of those, by the tiles not yet converted
+  shared.jobs.each<true>(call, [&](const Job job) {
     auto put_queries = [&] {
       Spec::Queries queries;
-      Spec::Queries::Place place;
       const i32 line = own_line<Spec::QUERY_LINES>();
       const bool on = Spec::has_query(call, job, line);
-      queries.locate(place, call, job, line, on);
-      query_ring.claim();
-      queries.put(call, job, 0, place, __ballot_sync(WARP, on), shared_address(shared.queries));
-      hand_over<Spec::Queries>(query_ring);
+      const u32 wanted = __ballot_sync(WARP, on), tile = shared_address(shared.queries);
+      queries.locate(call, job, line, on), query_ring.claim();
+      queries.fetch(call, wanted, tile), query_ring.fill_when_copied();
+      queries.convert(call, job, 0, wanted, tile);
+      if (queries.CONVERTS) query_ring.fill();
+      query_ring.advance();
     };
-    constexpr bool CONVERTS = Spec::Keys::CONVERTS || Spec::Values::CONVERTS;
-    Spec::Keys keys;
-    Spec::Values values;
     Lookups near = Found::look_up(call, job, job.top), far;
     if (WARMED) far = Found::look_up(call, job, job.top - (WARMED + 1) * KEYS);
     UNROLL for (int i = 1; i <= WARMED; i++) Found::warm(call, job, job.top - i * KEYS, Found::look_up(call, job, job.top - i * KEYS));
-    if (CONVERTS) put_queries();
-    Found next;
-    auto advance = [&](i32 first) { next.find(call, job, first, near), near = Found::look_up(call, job, first - KEYS); };
-    if (CONVERTS) advance(job.top), keys.fetch(call, next.keys, next.wanted), values.fetch(call, next.values, next.wanted);
-
-    for (i32 first = job.top, bottom = job.bottom; first >= bottom; first -= KEYS) {
-      if (!CONVERTS) advance(first);
-      const Found tile = next;
-      if (CONVERTS) advance(first - KEYS);
-      if (WARMED) {
-        Found::warm(call, job, first - (WARMED + 1) * KEYS, far);
-        far = Found::look_up(call, job, first - (WARMED + 2) * KEYS);
+    auto find = [&](i32 first) {
+      Found tile;
+      tile.find(call, job, first, near), near = Found::look_up(call, job, first - KEYS);
+      if (WARMED) Found::warm(call, job, first - (WARMED + 1) * KEYS, far), far = Found::look_up(call, job, first - (WARMED + 2) * KEYS);
+      return tile;
+    };
+    auto fetch_keys = [&](const Found& tile, i32 first) {
+      fetched_keys.claim(), tile.keys.fetch(call, tile.wanted, shared.keys(fetched_keys.stage));
+      tile.note(call, job, first, shared.notes[fetched_keys.stage]);
+      if (!CONVERTS) fetched_keys.fill_when_copied();
+      if (!CONVERTS && Notes::STORED) fetched_keys.fill();
+      fetched_keys.advance();
+    };
+    auto fetch_values = [&](const Found& tile) {
+      fetched_values.claim(), tile.values.fetch(call, tile.wanted, shared.values(fetched_values.stage));
+      if (!CONVERTS) fetched_values.fill_when_copied();
+      fetched_values.advance();
+    };
+    constexpr int SIDES = Spec::Values::BYTES ? 2 : 1;
+    if constexpr (!CONVERTS) {
+      for (i32 first = job.top; first >= job.bottom; first -= KEYS) {
+        const Found tile = find(first);
+        fetch_keys(tile, first);
+        if (first == job.top) put_queries();  // their buffer is the last to be free
+        if (SIDES > 1) fetch_values(tile);
       }
-      key_ring.claim();
-      keys.put(call, job, first, tile.keys, tile.wanted, shared.keys(key_ring.stage));
-      tile.note(call, job, first, shared.notes[key_ring.stage]);
-      hand_over<Spec::Keys, Notes::ANY>(key_ring);
-      keys.fetch(call, next.keys, next.wanted);
-      if (!CONVERTS && first == job.top) put_queries();  // their buffer is the last to be free
-      if (Spec::Values::BYTES) {
-        value_ring.claim();
-        values.put(call, job, first, tile.values, tile.wanted, shared.values(value_ring.stage));
-        hand_over<Spec::Values>(value_ring);
-        values.fetch(call, next.values, next.wanted);
+    } else {
+      Found tile;
+      for (i32 ahead = job.top, first = ahead + LAG * KEYS; first >= job.bottom; ahead -= KEYS, first -= KEYS) {
+        const Found next = find(ahead);
+        if (!LAG) tile = next;
+        if (ahead >= job.bottom) fetch_keys(next, ahead);
+        end_copies();
+        if (ahead == job.top) put_queries();
+        if (first <= job.top) {
+          finish_copies<LAG * SIDES>(), tile.keys.convert(call, job, first, tile.wanted, shared.keys(keys.stage));
+          keys.fill(), keys.advance();
+        }
+        if (SIDES > 1) {
+          if (ahead >= job.bottom) fetch_values(next);
+          end_copies();
+          if (first <= job.top) {
+            finish_copies<LAG * SIDES>(), tile.values.convert(call, job, first, tile.wanted, shared.values(values.stage));
+            values.fill(), values.advance();
+          }
+        }
+        tile = next;
       }
     }
   });

@@ -1,4 +1,4 @@
-// Online softmax over a thread's two rows, the end of a job, and the merging of split units.
+// Online softmax over a thread's two rows.
 #pragma once
 #include "producer.cuh"
 
@@ -102,64 +102,4 @@ INLINE void narrow(u32 (&weights)[KEYS / 4], const float (&s)[KEYS / 2]) {
 template <int N>
 INLINE void rescale(float (&mixed)[N], const float (&decay)[2]) {
   UNROLL for (int i = 0; i < N; i++) mixed[i] *= decay[side_of(i)];
-}
-
-// A row of a partial result: its mixed values, and then its totals.
-constexpr int PARTIAL = Spec::FEATURES + (sizeof(Totals) + 31) / 32 * 8;
-INLINE float* partial(const Call& call, i32 slot, i32 row) { return call.partials + (slot * i32(call.lines) + row) * PARTIAL; }
-
-// Stores a group's result, which is the features from `feature` on of the rows from `base` on.
-template <int N>
-INLINE void deliver(const Call& call, const Job& job, i32 base, i32 feature, const Totals (&totals)[2], const float (&mixed)[N]) {
-  const bool leads = feature == 0 && lane() % 4 == 0;
-  UNROLL for (int side = 0; side < 2; side++) {
-    const i32 row = base + own_row(side);
-    auto pairs = [&](auto store) {
-      UNROLL for (int i = 2 * side; i < N; i += 4)
-        if (i / 4 * 8 < Spec::FEATURES) store(feature + column_of(i), mixed[i], mixed[i + 1]);
-    };
-    if (row >= job.count) continue;
-    if (job.slot < 0) {
-      Spec::store(call, job, job.first + row, totals[side].peak * Spec::SCALE, totals[side].sums, leads, pairs);
-    } else {
-      float* to = partial(call, job.slot, row);
-      pairs([&](i32 at, float a, float b) { *(float2*)(to + at) = {a, b}; });
-      if (leads) *(Totals*)(to + Spec::FEATURES) = totals[side];
-    }
-  }
-}
-
-// A warp to 128 features of a row. Pieces are added in order, so no result depends on timing.
-extern "C" __global__ __launch_bounds__(256) void paged_merge(const __grid_constant__ Call call) {
-  await_previous();
-  raise_faults(call);
-  constexpr int BLOCKS = (Spec::FEATURES + 127) / 128, AT_ONCE = 4;
-  const Job job = fresh(call.plan->program[blockIdx.x].split);
-  if (!job.pieces) return;
-  for (i32 task = blockIdx.y * 8 + threadIdx.x / 32; task < job.count * BLOCKS; task += gridDim.y * 8) {
-    const i32 row = task / BLOCKS, feature = task % BLOCKS * 128 + lane() * 4;
-    if (feature >= Spec::FEATURES) continue;
-    Totals all{-INF};
-    float mixed[4] = {};
-    for (i32 at = 0; at < job.pieces; at += AT_ONCE) {
-      Totals totals[AT_ONCE];
-      float4 parts[AT_ONCE];
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const i32 piece = least(at + i, job.pieces - 1);
-        const float* from = partial(call, 2 * (blockIdx.x + piece * i32(call.lanes)) + (piece == 0), row);
-        totals[i] = *(const Totals*)(from + Spec::FEATURES), parts[i] = *(const float4*)(from + feature);
-      }
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        if (at + i >= job.pieces) break;
-        const float peak = fmaxf(all.peak, totals[i].peak), shift = fmaxf(peak, LOWEST);
-        const float old = quick_exp2((all.peak - shift) * SLOPE), own = quick_exp2((totals[i].peak - shift) * SLOPE);
-        all.peak = peak;
-        UNROLL for (int j = 0; j < Spec::SUMS; j++) all.sums[j] = fmaf(all.sums[j], old, totals[i].sums[j] * own);
-        UNROLL for (int j = 0; j < 4; j++) mixed[j] = fmaf(mixed[j], old, (&parts[i].x)[j] * own);
-      }
-    }
-    Spec::store(call, job, job.first + row, all.peak * Spec::SCALE, all.sums, feature == 0, [&](auto store) {
-      store(feature, mixed[0], mixed[1]), store(feature + 2, mixed[2], mixed[3]);
-    });
-  }
 }

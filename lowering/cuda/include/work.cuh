@@ -10,6 +10,10 @@ struct Range {
   i32 lo, hi;
 };
 
+// Requests that begin with the same keys are members of a joint unit, which has all their rows and
+// reads those keys once. A member is left with the rest of its keys. See prefixes.cuh.
+enum Role : i32 { ALONE, MEMBER, JOINT };
+
 // Up to ROWS rows at one point of the batch.
 struct __align__(16) Unit {
   i32 batch, first, count;
@@ -18,6 +22,8 @@ struct __align__(16) Unit {
   i32 inner_lo, inner_hi;  // what they all have
   i32 index, begin;        // among the units, and the cost of those before it
   i64 request;
+  Role role;
+  i32 seat, joint;  // a member's place in `Call::sorted`, or a joint's first; and its joint's index
 
   // With no key at all there is still one tile, which is masked.
   INLINE i32 tiles() const { return lo < hi ? u32(hi - 1) / KEYS - u32(lo) / KEYS + 1 : 1; }
@@ -29,8 +35,7 @@ struct __align__(16) Unit {
 // The tiles of a unit that begin at keys `top`, `top - KEYS`, ... `bottom`. No rows: no more jobs.
 struct Job : Unit {
   i32 top, bottom;
-  i32 slot;    // of its partial result, or -1 if it has the whole unit
-  i32 pieces;  // of the unit, in the record of the first
+  i32 partial;  // the first row of its partial result, or -1 if its result is final
 };
 
 // What the first kernel leaves for the others.
@@ -38,10 +43,8 @@ struct Plan {
   i32 fault, units;
   i32 heavy, light_programs, tickets[2];  // for a queue
   i32 quota, total;                       // for equal shares; a quota of 0 means a queue
-  struct {
-    Unit first;  // of a share
-    Job split;   // the unit that a program began, if others finish it
-  } program[512];
+  i32 members;
+  Unit first[512];  // of each share
 };
 
 // Bypasses the first-level cache, which may hold a line from before the plan was written.
@@ -50,6 +53,18 @@ INLINE T fresh(const T& from) {
   T x;
   UNROLL for (int i = 0; i < sizeof(T) / 16; i++) ((int4*)&x)[i] = __ldcg((const int4*)&from + i);
   return x;
+}
+
+// Whose row a unit's row is, and where the keys that it sees in this unit end.
+struct Owner {
+  i32 batch, row, limit;
+  i64 request;
+};
+
+INLINE Owner owner_of(const Call& call, const Unit& unit, u32 row, u32 group) {
+  if (unit.role != JOINT) return {unit.batch, i32(row), NEVER, unit.request};
+  const Unit member = fresh(call.sorted[unit.seat + least(row, u32(unit.count - 1)) / group]);
+  return {i32(member.batch + u32(unit.batch) % u32(call.alike)), i32(member.first + row % group), member.lo, member.request};
 }
 
 extern "C" __device__ void __assertfail(const char*, const char*, u32, const char*, size_t);
