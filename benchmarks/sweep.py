@@ -1,159 +1,166 @@
 #!/usr/bin/env python3
-"""Time the Triton kernels of a workload under changes to the tuning rules' choices.
+"""Time each spelling of the corpus, fused and under Inductor, at a server's batch and context.
 
-    python sweep.py decode prefill --try "attention keys=64,128 stages=2,3"
+    python sweep.py [FOLDER_OR_FILE ...] [--device cpu] [--part 0/4 --lock FILE]
 
-Each --try names a rule of lowering/triton/tuning.py and the values to try for fields of its
-configuration, in every combination. `decode,prefill: attention ...` limits one to some workloads.
-Variants are compiled in parallel, checked against eager, and then timed one at a time.
+A case keeps its own heads and formats. Its `inputs` are enlarged by the names that the corpus
+gives to sizes, and a case that names them otherwise is skipped. The exit status is 1 if any fused
+case is wrong or slower.
 """
 
 from __future__ import annotations
 
 import argparse
 import ast
-import dataclasses
-import itertools
-import multiprocessing
+import copy
+import fcntl
 import os
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+import runpy
+import sys
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import run
 import torch
-from workloads import NEIGHBOURS, WORKLOADS
 
-from compile_paged import backend, ops, options
-from compile_paged.ir import codec, spec
-from compile_paged.lowering import triton as target
-from compile_paged.lowering.triton import launch, tuning
-from compile_paged.lowering.triton.hardware import hardware_of
+CORPUS = Path(__file__).parents[1] / "tests" / "corpus"
+checks = runpy.run_path(str(CORPUS / "run.py"))
+NOISE = 1.05  # Inductor must be this much faster for a case to count as a loss
 
-Variant = tuple[str, dict[str, Any]]
-GPU = torch.device("cuda", 0)
-
-
-def variants(name: str, trials: list[str]) -> Iterator[Variant]:
-    yield "attention", {}
-    for trial in trials:
-        names, _, change = trial.rpartition(":")
-        if names and name not in names.split(","):
-            continue
-        rule, *fields = change.split()
-        choices = {k: ast.literal_eval(f"[{v}]") for k, v in (f.split("=") for f in fields)}
-        for values in itertools.product(*choices.values()):
-            yield rule, dict(zip(choices, values, strict=True))
+# The powers of the two factors, for requests and for context, by which each size grows.
+GROWTH = {
+    **dict.fromkeys(["batch", "requests"], (1, 0)),
+    **dict.fromkeys(["pages", "width", "capacity", "length", "keys"], (0, 1)),
+    **dict.fromkeys(["pool", "POOL", "blocks"], (1, 1)),
+}
+LENGTHS = ("lens", "seq_lens", "positions")
+POOL = 41  # the pages of a cache, wherever a case does not name them
 
 
-@contextmanager
-def changed(variant: Variant) -> Iterator[None]:
-    name, changes = variant
-    rule = getattr(tuning, name)
+class Enlarge(ast.NodeTransformer):
+    def __init__(self, requests: int, context: int, writes: bool) -> None:
+        self.requests, self.context = requests, context
+        self.growth = GROWTH | {"tokens": (1, 1)} if writes else GROWTH
 
-    def changed_rule(*args: Any) -> Any:
-        chosen = rule(*args)
-        if dataclasses.is_dataclass(chosen):
-            return dataclasses.replace(chosen, **changes)
-        return [dataclasses.replace(next(chosen), **changes)] if changes else chosen
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        for part in ast.walk(node):
+            if isinstance(part, ast.Constant) and part.value == POOL:
+                part.value = POOL * self.requests * self.context
+        return node
 
-    with mock.patch.object(tuning, name, changed_rule):
-        yield
-
-
-def build(text: str, sizes: tuple[int, ...], variant: Variant) -> str:
-    """Fill Triton's cache, and describe the kernels as registers, spills and shared KiB."""
-    program = codec.decode(text)
-    plan = launch.Plan(launch.Variants(hardware_of(GPU), "load"), sizes, program.workspace)
-    with changed(variant):
-        target.planner(program.steps[0])(plan)
-    notes = []
-    for binary, programs, _ in plan.launches:
-        kernel = binary.compiled
-        kernel[1, 1, 1]  # loads it, which counts its registers
-        notes.append(f"{programs}x r{kernel.n_regs}+{kernel.n_spills} {binary.shared >> 10}K")
-    return ", ".join(notes)
-
-
-def op_by_op(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-    """Our backend without Inductor, which would take most of a sweep's time."""
-    return backend.build(graph, inputs, options.Options(strict=True), optimise=False)[0]
-
-
-def forget_kernels() -> None:
-    ops._kernel.cache_clear()
-    ops._kernels.cache_clear()
-
-
-class Swappable:
-    """A compiled workload whose kernels can be built again, under other rules."""
-
-    def __init__(self, name: str, dynamic: bool) -> None:
-        torch.manual_seed(0)
-        torch.compiler.reset()
-        with torch.device(GPU):
-            self.work = work = (WORKLOADS | NEIGHBOURS)[name](1)
-        self.fresh = [tensor.clone() for tensor in work.written]
-        self.expected = run.outcome(partial(work.fn, *work.args), work, self.fresh)
-        torch.cuda.empty_cache()
-        compiled = torch.compile(work.fn, backend=op_by_op, dynamic=dynamic)
-        self.step = partial(compiled, *work.args)
-        self.calls: dict[spec.Step, tuple[int, ...]] = {}
-        forget_kernels()
-        with mock.patch.object(target, "build", self._recorder):
-            self.step()
-
-    def _recorder(self, step: spec.Step, device: torch.device, workspace: int) -> Any:
-        return lambda buffers, sizes: self.calls.update({step: tuple(sizes)})
-
-    def measure(self, variant: Variant) -> str:
-        forget_kernels()
-        with changed(variant):
-            actual = run.outcome(self.step, self.work, self.fresh)
-        worst = max(run.error(*pair) for pair in zip(self.expected, actual, strict=True))
-        return f"{run.gpu_seconds(self.step) * 1e6:7.1f} us  error {worst:.3f}"
-
-    def profile(self) -> str:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            self.step()
-            torch.cuda.synchronize()
-        events = [e for e in trace.events() if e.device_time]
-        return ", ".join(f"{e.name[:24]} {e.device_time:.0f}" for e in events)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--try", dest="trials", action="append", default=[])
-    parser.add_argument("--dynamic", action="store_true")
-    parser.add_argument("--profile", action="store_true", help="list each kernel's time")
-    parser.add_argument("--workers", type=int, default=max(len(os.sched_getaffinity(0)) - 2, 1))
-    cli = parser.parse_args()
-    jobs = []
-    with ProcessPoolExecutor(cli.workers, multiprocessing.get_context("spawn")) as pool:
-        for _ in range(cli.workers):  # start them while the first workload is traced
-            pool.submit(hardware_of, GPU)
-        for name in cli.names:
-            loaded = Swappable(name, cli.dynamic)
-            calls = [(codec.encode(spec.Program((s,))), n) for s, n in loaded.calls.items()]
-            for variant in variants(name, cli.trials):
-                builds = [pool.submit(build, *call, variant) for call in calls]
-                jobs.append((name, loaded, variant, builds))
-        for name, loaded, variant, builds in jobs:
-            label = " ".join(f"{k}={v}" for k, v in variant[1].items())
-            try:
-                notes = "; ".join(future.result() for future in builds)
-            except Exception as failure:
-                print(f"{name:16}{label}: {str(failure)[-160:]}", flush=True)
+    def visit_Assign(self, node: ast.Assign) -> list[ast.AST]:
+        target, value = node.targets[0], node.value
+        names = target.elts if isinstance(target, ast.Tuple) else [target]
+        values = value.elts if isinstance(value, ast.Tuple) else [value] * len(names)
+        lines = []
+        for name, given in zip(map(ast.unparse, names), values, strict=False):
+            reads = {n.id for n in ast.walk(given) if isinstance(n, ast.Name)}
+            if reads - {"size"}:
                 continue
-            print(f"{name:16}{loaded.measure(variant)}  {label}  [{notes}]", flush=True)
-            if cli.profile and not label:
-                print(f"{'':16}{loaded.profile()}", flush=True)
+            if name in LENGTHS:
+                lines += [f"{name} = [n * {self.context} for n in {name}] * {self.requests}"]
+            elif powers := self.growth.get(name):
+                lines += [f"{name} *= {self.requests ** powers[0] * self.context ** powers[1]}"]
+        return [self.generic_visit(node), *ast.parse("\n".join(lines)).body]
+
+
+def enlarged(path: Path, requests: int, context: int, device: str) -> tuple[Any, ...]:
+    tree = ast.parse(path.read_text())
+    enlarge = Enlarge(requests, context, writes="write" in str(path.relative_to(path.parents[1])))
+    namespace: dict[str, Any] = {"__name__": f"case_{path.stem}"}
+    exec(compile(ast.fix_missing_locations(enlarge.visit(tree)), path, "exec"), namespace)
+    torch.manual_seed(0)
+    return namespace["inputs"](2, torch.device(device), torch.bfloat16)
+
+
+def factors(path: Path, case: Any, requests: int, context: int) -> tuple[int, int] | None:
+    """Tried in miniature on the CPU, where a bad index ends nothing."""
+
+    def elements(*scale: int) -> int:
+        args = enlarged(path, *scale, "cpu")
+        case.fn(*args)
+        return sum(x.numel() for x in checks["tensors"](args))
+
+    is_loop = "loop" in path.stem  # which is unrolled, so more requests only take longer to build
+    for more in (1,) if is_loop else (requests, 1):
+        try:
+            if elements(min(more, 3), 8) > 3 * elements(1, 1):
+                return more, context
+        except (RuntimeError, IndexError, ValueError, AssertionError):
+            continue
+    return None
+
+
+def seconds(step: Callable[[], Any], device: str) -> float:
+    """A CUDA graph's time, unless the step waits for the GPU and so cannot be captured."""
+    if device == "cpu":
+        return run.cpu_seconds(step)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step()
+        waits = False
+    except RuntimeError:
+        waits = True
+    torch.cuda.set_sync_debug_mode("default")
+    if waits:
+        return run.cpu_seconds(lambda: (step(), torch.cuda.synchronize()))
+    return run.gpu_seconds(step)
+
+
+def race(path: Path, cli: argparse.Namespace) -> tuple[str, str]:
+    case = checks["load"](path)
+    scale = case.EXPECT and factors(path, case, cli.requests, cli.context)
+    if not scale:
+        return "skipped", "its sizes cannot be enlarged" if case.EXPECT else "it need not fuse"
+    torch.compiler.reset()
+    args = enlarged(path, *scale, cli.device)
+    build = partial(torch.compile, case.fn, fullgraph=getattr(case, "FULLGRAPH", False))
+    ours = partial(build(backend="paged", options={"target": cli.target}), *args)
+    copies = copy.deepcopy(args)
+    tolerance, expected = checks["TOLERANCE"][torch.bfloat16], case.fn(*copies)
+    if hasattr(case, "compare"):
+        case.compare(expected, ours(), copies, args, tolerance)
+    else:
+        checks["assert_same"]((expected, copies), (ours(), args), tolerance)
+    theirs = partial(build(backend="inductor"), *copies)
+    try:
+        theirs()
+    except Exception as error:
+        return "skipped", f"Inductor fails: {' '.join(str(error).split())}"
+    with open(cli.lock, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        fused, plain = (seconds(step, cli.device) * 1e6 for step in (ours, theirs))
+    label = "SLOWER" if fused > NOISE * plain else "ok"
+    return label, f"{fused:8.0f} us, Inductor {plain:8.0f} us, {plain / fused:6.2f}x"
+
+
+@torch.no_grad()
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("paths", nargs="*", type=Path, default=[CORPUS])
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--target", default="auto", help="the backend's option")
+    parser.add_argument("--requests", type=int, help="factor; 12 on a GPU and 2 on a CPU")
+    parser.add_argument("--context", type=int, default=36, help="factor; 36 gives 4,032 tokens")
+    parser.add_argument("--part", default="0/1", help="I/N takes every Nth case from the Ith")
+    parser.add_argument("--lock", default=os.devnull, help="a file that parts hold while timing")
+    cli = parser.parse_args()
+    cli.requests = cli.requests or (2 if cli.device == "cpu" else 12)
+    files = [f for p in cli.paths for f in ([p] if p.is_file() else sorted(p.rglob("*.py")))]
+    first, stride = map(int, cli.part.split("/"))
+    passed = True
+    for path in [f.resolve() for f in files if f.name != "run.py"][first::stride]:
+        try:
+            label, detail = race(path, cli)
+        except Exception as error:
+            label = "WRONG" if isinstance(error, AssertionError) else "CRASH"
+            detail = " ".join(str(error).split())
+        passed &= not label.isupper()
+        print(f"{label:8}{f'{path.parent.name}/{path.stem}':52}{detail[:120]}", flush=True)
+    return int(not passed)
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    sys.exit(main())
