@@ -16,11 +16,12 @@ from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Til
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.triton import formats
 from compile_paged.lowering.triton.hardware import hardware_of
+from compile_paged.lowering.triton.names import stores
 
 if TYPE_CHECKING:
     from compile_paged.lowering.triton.plans import Plan, Variants
 
-__all__ = ["build", "declines", "selector", "source", "unavailable"]
+__all__ = ["build", "cautions", "declines", "selector", "source", "unavailable"]
 
 _WIDEST = 1024  # elements of a product's operand: a tile holds all of them
 
@@ -37,14 +38,8 @@ def unavailable(device: torch.device) -> str | None:
 
 def declines(step: Step, device: torch.device) -> str | None:
     roots = list(expressions(step))
-    if isinstance(step, Scatter):
-        stores = [store for nest in step.nests for store in nest.stores]
-    elif isinstance(step, Expand):
-        stores = [*(product.store for product in step.products), *step.copies]
-    else:
-        stores = list(step.outputs)
     dtypes = {e.dtype for e in walk(*roots) if e.op in ("load", "cast", "bitcast")}
-    if unknown := (dtypes | {store.dtype for store in stores}) - formats.NAMES.keys():
+    if unknown := (dtypes | {store.dtype for store in stores(step)}) - formats.NAMES.keys():
         return f"it has no conversion for {min(map(str, unknown))}"
     if not isinstance(step, Scatter) and find("reduce", *roots):
         return "it has no kernel for a reduction inside a product's operands or scores"
@@ -52,6 +47,12 @@ def declines(step: Step, device: torch.device) -> str | None:
         if axis.extent.op != "const" or not 0 < axis.extent.attr <= _WIDEST:
             return f"it takes head sizes that are constants from 1 to {_WIDEST}, not {axis.extent}"
     return None
+
+
+def cautions(step: Step, device: torch.device) -> list[str]:
+    from compile_paged.lowering.triton import slow_paths
+
+    return list(dict.fromkeys(slow_paths.find_all(step, hardware_of(device))))
 
 
 def source(step: Step, device: torch.device) -> str:

@@ -23,6 +23,8 @@ from compile_paged.lowering.triton.device.schedule import BAD_INDEX
 from compile_paged.lowering.triton.writer import Source
 
 _ENTRIES = 8  # places in Triton's disk cache that one kernel may try
+# Some releases of Python cannot parse in two threads at once. Triton's passes and ptxas overlap.
+_parser = threading.Lock()
 _interpreter = threading.Lock()  # it patches Triton's language while it runs
 
 
@@ -76,7 +78,8 @@ def _define(source: Source) -> Any:
     name = f"<{source.name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     namespace = {"__name__": source.name}
-    exec(compile(text, name, "exec"), namespace)
+    with _parser:
+        exec(compile(text, name, "exec"), namespace)
     return namespace[source.name]
 
 
@@ -84,7 +87,12 @@ class _Tree(ASTSource):  # type: ignore[misc]
     entry = 0
 
     def hash(self) -> str:
-        return f"{super().hash()}-{self.entry}"
+        with _parser:
+            return f"{super().hash()}-{self.entry}"
+
+    def make_ir(self, *args: Any, **options: Any) -> Any:
+        with _parser:
+            return super().make_ir(*args, **options)
 
 
 def _compile(function: Any, source: Source, odd: frozenset[int]) -> Any:

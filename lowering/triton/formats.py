@@ -63,10 +63,8 @@ def encode(x: str, dtype: torch.dtype, hardware: Hardware) -> str:
             return f"encode_bfloat16({x})"
         return x if dtype == torch.float32 else f"{x}.to({held})"
     saturates = math.isfinite(rounded(1e9, dtype))  # which depends on the version of torch
-    # For sm_89, Triton 3.6 and 3.7 convert by way of a truncated float16, which rounds twice.
-    if dtype == torch.float8_e4m3fn and hardware.at_least(90):
-        checked = x if saturates else f"tl.where({x} * {x} > 464.0**2, float('nan'), {x})"
-        return f"{checked}.to({held})"
     mantissa, bias, top = _LAYOUTS[dtype]
     code = f"encode_fp8({x}, {mantissa}, {bias}, {top}, {top + (not saturates)})"
+    if dtype == torch.float8_e4m3fn and hardware.at_least(89):
+        code = f"encode_e4m3({x}, SATURATES={saturates})"
     return f"{code}.to({held}, bitcast=True)"

@@ -76,7 +76,7 @@ class _Logits:
         self.key_axis = Axis("key", config.keys)
         self.pair_axis = Axis("pair", config.rows * config.heads, dim=1)
         self.dtype = products.product_type(step.operands, self.source.hardware)
-        self.dots = [products.parts(dot, self.dtype) for dot in step.dots]
+        self.dots = [products.parts(dot, step.key, self.dtype, config.unpacks) for dot in step.dots]
 
     def _pairs(self, axis: Axis, block: int) -> Scope:
         """A scope with each row's `block`-th group of heads along `axis`."""

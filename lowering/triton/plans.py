@@ -19,10 +19,12 @@ import torch
 
 from compile_paged.ir.expr import Expr
 from compile_paged.ir.scalar import count, evaluate
+from compile_paged.ir.spec import Step
 from compile_paged.lowering import ranges
 from compile_paged.lowering.ranges import LIMIT, ceil_div, power_of_two
 from compile_paged.lowering.triton.binaries import Binary
 from compile_paged.lowering.triton.hardware import Hardware
+from compile_paged.lowering.triton.names import buffer_names
 from compile_paged.lowering.triton.writer import Source
 
 T = TypeVar("T")
@@ -163,6 +165,7 @@ class Variants:
         key = skeleton, config, wide, aligned
         if key not in self._sources:
             source = Source(f"paged_{skeleton.__name__}", self.hardware, wide, aligned)
+            source.buffers |= buffer_names(step) if isinstance(step, Step) else {}
             skeleton(source, step, config)
             self._sources[key] = source
         return self._sources[key]

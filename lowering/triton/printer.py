@@ -139,8 +139,9 @@ def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Val
         groups.setdefault(axes, {})[monomial] = factor
     pointer = _base(scope, buffer, dtype)
     for axes in sorted(groups, key=lambda axes: (len(axes), sorted(a.dim for a in axes))):
-        part = value(scope, algebra.from_terms(groups[axes]))
+        part = scope.call(value(scope, algebra.from_terms(groups[axes])), "offset?")
         pointer = scope.let(f"{pointer} + {part}", INT, pointer, part)
+        scope.call(pointer, f"{_stem(scope, buffer)}_pointer?")
     return pointer
 
 
@@ -148,7 +149,9 @@ def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -
     """The same offset. If it runs along columns, Triton is shown that its strides are aligned."""
     source, strides = scope.source, algebra.strides(offset)
     runs = [e for e, stride in strides.items() if stride is ONE and e.op in ("var", "mod")]
-    if not any(value(scope, e).axes & source.columns for e in runs):
+    is_tile = len({axis for e in strides for axis in value(scope, e).axes}) == 2
+    along = source.columns | source.unbounded if is_tile else source.columns
+    if not any(value(scope, e).axes & along for e in runs):
         return offset
     source.vectors.update(e.attr for e in find("buffer", buffer))
     terms = (algebra.mul(e, _multiple(scope, n, 16 // dtype.itemsize)) for e, n in strides.items())
@@ -233,7 +236,7 @@ def _const(scope: Scope, e: Expr) -> Value:
     if e.attr == 0 and math.copysign(1, e.attr) < 0:  # tl.full drops the sign
         return scope.let(f"from_bits({full([], -(1 << 31), 'int32')})", kind)
     text = repr(e.attr) if math.isfinite(e.attr) else f"float('{e.attr}')"
-    return scope.let(full([], text, formats.NAMES[kind][0]), kind)
+    return scope.let(full([], text, formats.NAMES[kind][0]), kind, name="constant?")
 
 
 def _size(scope: Scope, e: Expr) -> Value:
@@ -272,18 +275,15 @@ def _divide(scope: Scope, e: Expr) -> Value:
 def _index(scope: Scope, e: Expr) -> Value:
     x, extent = _alike(scope, e.args)
     if e.attr:
-        x = scope.let(f"tl.where({x} < 0, {x} + {extent}, {x})", x.kind, x, extent)
+        x = scope.let(f"tl.where({x} < 0, {x} + {extent}, {x})", x.kind, x, extent, name="index")
     check = scope.let(f"({x} >= 0) & ({x} < {extent})", BOOL, x, extent, name="in_range")
     x = replace(x, axes=check.axes, checks=(*check.checks, replace(check, checks=())))
     return _as(scope, x, _kind(scope, e))
 
 
 def _choose(scope: Scope, member: Expr, options: Sequence[Value]) -> Value:
-    which, chosen = value(scope, member), options[0]
-    for i, option in enumerate(options[1:], 1):
-        text = f"tl.where({which} == {i}, {option}, {chosen})"
-        chosen = scope.let(text, chosen.kind, which, chosen)
-    return chosen
+    which = value(scope, member)
+    return scope.let(f"pick({which}, ({', '.join(map(str, options))}))", options[0].kind, which)
 
 
 def _pick(scope: Scope, e: Expr) -> Value:
@@ -296,6 +296,10 @@ def _base(scope: Scope, buffer: Expr, dtype: torch.dtype) -> Value:
     return _choose(scope, buffer.args[0], [_base(scope, b, dtype) for b in buffer.args[1:]])
 
 
+def _stem(scope: Scope, buffer: Expr) -> str:
+    return scope.source.stem(find("buffer", buffer)[-1].attr)
+
+
 def _raw(scope: Scope, e: Expr) -> Value:
     if e.op == "bitcast":
         x = held(scope, e.args[0], e.attr)
@@ -305,7 +309,7 @@ def _raw(scope: Scope, e: Expr) -> Value:
     mask = scope.mask(pointer.axes, pointer.checks)
     floats = formats.held_as(e.dtype, scope.source.hardware).is_floating_point
     masking = f", {mask}, {'0.0' if floats else 0}" if mask else ""
-    name = f"from{e.args[0].attr}" if e.args[0].op == "buffer" else "loaded"
+    name = _stem(scope, e.args[0])
     return scope.let(f"tl.load({pointer}{masking})", e.dtype, pointer, name=name)
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import Expr, const, var
-from compile_paged.ir.spec import Dot
+from compile_paged.ir.expr import Expr, const, find, var
+from compile_paged.ir.spec import Attention, Dot
 from compile_paged.lowering.ranges import power_of_two
-from compile_paged.lowering.triton import printer
+from compile_paged.lowering.triton import packing, pairs, printer
 from compile_paged.lowering.triton.hardware import FP8, Hardware
+from compile_paged.lowering.triton.packing import Packing
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.writer import Axis
 
@@ -30,7 +33,23 @@ def depth(axis: Expr, dtype: torch.dtype) -> int:
     return power_of_two(axis.extent.attr, least=32 if dtype.itemsize == 1 else 16)
 
 
-def parts(dot: Dot, dtype: torch.dtype) -> list[Dot]:
+def parts(
+    dot: Dot, key: Expr, dtype: torch.dtype, unpacks: bool, shared: bool = False
+) -> list[Dot]:
+    """Products that add up to `dot`. Tiles that are `shared` with the values are split as those."""
+    # FP8 keys reach the tensor cores in wide loads as they are. Values must be transposed.
+    direct = dtype.itemsize == 1 or (dot.k.op == "load" and dot.k.is_float and not shared)
+    found = [dot]
+    if unpacks and not direct and (packed := packing.unpack(dot.k, dot.axis, key)):
+        queries = (
+            scalar.substitute(dot.q, {dot.axis: packed.feature(i)})
+            for i in range(len(packed.parts))
+        )
+        found = [Dot(packed.word, q, k) for q, k in zip(queries, packed.parts, strict=True)]
+    return found if shared else [part for whole in found for part in _unpadded(whole, dtype)]
+
+
+def _unpadded(dot: Dot, dtype: torch.dtype) -> list[Dot]:
     """A product over 80, 192 or 576 elements as two that need no padding."""
     length = dot.axis.extent.attr
     low = length & -length
@@ -42,6 +61,14 @@ def parts(dot: Dot, dtype: torch.dtype) -> list[Dot]:
         shift = {dot.axis: algebra.add(axis, start)}
         found.append(Dot(axis, scalar.substitute(dot.q, shift), scalar.substitute(dot.k, shift)))
     return found
+
+
+def values(step: Attention, unpacks: bool) -> Packing | None:
+    """The tiles of the values. Values that are not packed are one part, in their own order."""
+    if not (step.value and step.feature):
+        return None
+    packed = unpacks and packing.unpack(step.value, step.feature, step.key)
+    return packed or Packing(step.feature, step.feature, (step.value,), step.feature)
 
 
 def across(
@@ -58,19 +85,42 @@ def across(
 def tile(outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr) -> Value:
     """An operand that holds the whole of `column`."""
     scope, axis = across(outer, e, first, column, depth(column, dtype))
+    _spread_scales(scope, e, first, column, axis)
     x = operand(scope, e, dtype, first, axis)
     outer.adopt(scope)
     return x
 
 
+def _spread_scales(scope: Scope, e: Expr, first: Axis, column: Expr, axis: Axis) -> None:
+    """What neighbouring columns share is loaded and computed once for each group of them."""
+    divisors = [x.args[1] for x in find("div", e) if x.args[0] is column]
+    if not divisors or e in scope.known:
+        return
+    size = math.gcd(axis.length, column.extent.attr, *(n.attr for n in divisors if n.op == "const"))
+    group = var(f"{column.attr} group", const(column.extent.attr // size))
+    member = var("member of a group", const(size))
+    shared = scalar.substitute(e, {column: algebra.add(algebra.mul(group, size), member)})
+    checked = any(group in x.free for x in find("index", shared))
+    if size == 1 or checked or member in shared.free or not find("load", e):
+        for part in e.args[e.op == "load" :]:
+            _spread_scales(scope, part, first, column, axis)
+        return
+    inner, groups = scope.child(), first.beside(group.attr, axis.length // size)
+    printer.lay(inner, group, groups)
+    x = printer.whole(inner, printer.value(inner, shared), first, groups)
+    scope.adopt(inner)
+    spread = scope.let(f"spread({x}, {size})", x.kind, first, axis)
+    scope.known[e] = replace(spread, checks=x.checks)
+
+
 def operand(scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, axis: Axis) -> Value:
-    x = printer.operand(scope, e, dtype, first, axis)
+    x = (pairs if pairs.applies(scope, e, dtype) else printer).operand(scope, e, dtype, first, axis)
     scope.report([x], first)
-    return x
+    return scope.call(x, "operand")
 
 
-def multiply(pairs: Sequence[tuple[object, object]], tf32: bool, onto: str = "None") -> str:
+def multiply(factors: Sequence[tuple[object, object]], tf32: bool, onto: str = "None") -> str:
     """The sum of the matrix products of the pairs."""
-    for a, b in pairs:
+    for a, b in factors:
         onto = f"tl.dot({a}, {b}, {onto}, '{'tf32' if tf32 else 'ieee'}')"
     return onto

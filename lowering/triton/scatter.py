@@ -118,7 +118,9 @@ class _Nest:
                         self._tile(start, phase)
                     source.emit("tl.debug_barrier()")
                 else:
-                    self._tile(f"{tile} * {self.config.rows}", phase)
+                    first = scope.let(f"{tile} * {self.config.rows}", kind, name="first_row")
+                    source.emit(f"tl.assume({first} >= 0)")  # so that no division tests a sign
+                    self._tile(first.text, phase)
 
     def _tile(self, start: str, phase: str) -> None:
         source, nest, axis, scope = self.source, self.nest, self.axis, self.scope.child()

@@ -64,9 +64,12 @@ class Scope:
         return self.call(Value(text, kind, axes, checks_of(values)), name)
 
     def call(self, x: Value, name: str) -> Value:
-        """Suggest a name for a value. The first suggestion holds."""
-        if name:
-            self.source.names.setdefault(x.text, re.sub(r"\W+", "_", name))
+        """Suggest a name for a value. The first suggestion holds, unless it ends in `?`.
+
+        Such a one is for a value that needs no line of its own.
+        """
+        if name and self.source.names.get(x.text, "?").endswith("?"):
+            self.source.names[x.text] = re.sub(r"[^\w?]+", "_", name)
         return x
 
     def bind(self, e: Expr, text: str, *axes: Axis, kind: torch.dtype | None = None) -> Value:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 _TEMPORARY = re.compile(r"x\d+")
 _SCALAR = re.compile(r"tl\.full\(\[\], (-?[\d.e+-]+), tl\.(int32|float32)\)")
 _LANES = re.compile(r"tl\.arange\(0, \d+\)(\[[:, None]+\])?")
-_LONGEST = 72  # characters of a line into which values are folded
+_LONGEST = 84  # characters of a line into which values are folded
 
 
 def tidy(text: str, names: Mapping[str, str]) -> str:
@@ -103,7 +103,7 @@ def _fold(block: list[ast.stmt], uses: Counter[str], names: Mapping[str, str]) -
                     block.remove(waiting.pop(name))
         if not (found := _temporary(line)):
             waiting.clear()
-        elif uses[found[0]] == 1 and found[0] not in names:
+        elif uses[found[0]] == 1 and names.get(found[0], "?").endswith("?"):
             assert isinstance(line, ast.Assign)
             waiting[found[0]] = line
 
@@ -114,7 +114,7 @@ def _rename(tree: ast.AST, names: Mapping[str, str]) -> None:
     taken |= {n.arg for n in ast.walk(tree) if isinstance(n, ast.arg)}
     given = {}
     for old in sorted({n.id for n in found} - taken, key=lambda name: int(name[1:])):
-        stem = names.get(old, "t")
+        stem = names.get(old, "t").rstrip("?")
         numbered = (f"{stem}_{n}" for n in itertools.count(1))
         options = itertools.chain([stem] * (old in names), numbered)
         given[old] = next(name for name in options if name not in taken)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, const, depends, var
+from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, const, depends, find, var
 from compile_paged.ir.spec import RUN_VALUE, Tiled
 from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import masks, printer
@@ -195,26 +196,45 @@ class Keys:
             self.lo, self.hi = self._inner_lo, self._inner_hi = Value(lo.text), Value(hi.text)
         self.first = scope.let(f"{self.lo} // {length}", I32, name="first_tile")
         self.count = scope.let(f"tiles_between({self.lo}, {self.hi}, {length})", I32, name="tiles")
+        self.inside = False  # of every row's range
 
-    def unmasked(self) -> tuple[Value, Value] | None:
-        """The tiles of [start, stop) that are sure to be live for every row, if a mask has any."""
-        if not self.filtered or not (sure := masks.surely_live(self.step.live, self.step.key)):
-            return None
-        rows, length = self._rows, self.length
-        lo, hi = (integer(rows, bound) for bound in sure)
-        if good := rows.both((*lo.checks, *hi.checks)):  # else the mask is evaluated, and raises
-            hi = rows.let(f"tl.where({good}, {hi}, 0)", I32, hi, good)
-        low = f"tl.maximum(tl.max(tl.where({self._valid}, {lo}, 0)), {self._inner_lo})"
-        high = f"tl.minimum(tl.min(tl.where({self._valid}, {hi}, {LIMIT})), {self._inner_hi})"
+    def interior(self, sure: masks.Range | None) -> tuple[Keys, Value, Value]:
+        """The tiles of [start, stop) that lie in every row's range, with keys that need no bounds.
+
+        Given a range that is `sure` to be live, they lie in that too, and need no mask at all.
+        """
+        rows, length, inner = self._rows, self.length, copy.copy(self)
+        low, high = self._inner_lo.text, self._inner_hi.text
+        if sure:
+            inner._live = inner._live_by_row = TRUE
+            lo, hi = (integer(rows, bound) for bound in sure)
+            if good := rows.both((*lo.checks, *hi.checks)):  # else the mask is read, and raises
+                hi = rows.let(f"tl.where({good}, {hi}, 0)", I32, hi, good)
+            low = f"tl.maximum(tl.max(tl.where({self._valid}, {lo}, 0)), {low})"
+            high = f"tl.minimum(tl.min(tl.where({self._valid}, {hi}, {LIMIT})), {high})"
         first = f"tl.minimum(tl.maximum(tl.cdiv({low}, {length}), start), stop)"
-        begin = rows.let(first, I32, name="unmasked_start")
+        begin = rows.let(first, I32, name="inner_start")
         last = f"tl.minimum(tl.maximum({high} // {length}, {begin}), stop)"
-        return begin, rows.let(last, I32, name="unmasked_stop")
+        end = rows.let(last, I32, name="inner_stop")
+        inner.inside, inner.ragged, inner._gaps = True, False, False
+        inner.hi = rows.let(f"{end} * {length}", I32)
+        return inner, begin, end
+
+    def runs_along(self, *roots: Expr) -> bool:
+        """Whether some tile is contiguous along the keys, where only a bound stops wide loads."""
+        across = {*self.step.rows, *(dot.axis for dot in self.step.dots)}
+        across |= {getattr(self.step, "feature", None)}
+        return any(
+            stride is ONE and self.lane in term.free and term.op in ("var", "mod")
+            for e in find("load", *map(self.rewrite, roots))
+            if not e.free.isdisjoint(across)
+            for term, stride in algebra.strides(e.args[1]).items()
+        )
 
     @property
     def filtered(self) -> bool:
         """Whether a key inside every row's range may still be dead."""
-        return self.step.live is not TRUE
+        return self._live is not TRUE or self._live_by_row is not TRUE
 
     def edge(self, tile: str) -> str:
         """Whether some row's range leaves out part of the tile."""
@@ -227,8 +247,11 @@ class Keys:
         scope.bind(self.tile, tile)
         scope.bind(self.lane, axis.lanes, axis)
         key = scope.call(integer(scope, self.rewrite(self.step.key)), "key")
-        scope.guard(scope.let(f"{tile} * {self.length} < {self.hi}", BOOL))
-        scope.guard(scope.let(self._within(key, self.lo, self.hi), BOOL, key))
+        scope.guard(scope.let(f"{tile} * {self.length} < {self.hi}", BOOL, name="is_tile?"))
+        if self.inside:
+            scope.source.unbounded.add(axis)
+        else:
+            scope.guard(scope.let(self._within(key, self.lo, self.hi), BOOL, key, name="is_key"))
         return scope
 
     def live(self, scope: Scope, axis: Axis) -> Value:

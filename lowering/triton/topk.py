@@ -19,18 +19,18 @@ def plan(plan: Plan, step: Indexer) -> None:
     if points * plan.count(step.rank):
         plan.bounded(max(plan.count(step.key), first + points), "keys or rows")
         plan.reserve("winners", points * plan.count(step.rank))
-        binary = plan.kernel(topk, step, tuning.topk(plan, step, checks=False, foreign=True))
+        binary = plan.kernel(topk, step, tuning.topk(plan, step, False, True))
         plan.launch(binary, points, first_point=first, pitch=pitch)
 
 
 def topk(source: Source, step: Indexer, config: TopkConfig) -> None:
     """A program to a row."""
     assert step.rank
-    source.threads(config.warps, registers=64 + config.depth)
+    threads = config.warps * source.hardware.warp
+    source.threads(config.warps, registers=min(64 + config.depth, (1 << 16) // threads))
     source.declare("first_point", "pitch")
     source.follow()
     logits = source.pointer(LOGITS, FLOAT) if config.foreign else source.region("logits", FLOAT)
-    threads = config.warps * source.hardware.warp
     with tiles.at_point(source, step, "first_point + tl.program_id(0)") as scope:
         lo, hi, width, k = (
             integer(scope, e) for e in (step.lo, step.hi, step.key.extent, step.rank.extent)

@@ -1,6 +1,6 @@
 """Tile sizes, from rules over shapes and hardware. Each rule lists fallbacks that need less memory.
 
-The constants were fitted on an H100 with benchmarks/sweep.py. Those for AMD are not measured.
+The constants were fitted on an H100 with benchmarks/tune.py. Those for AMD are not measured.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
 from compile_paged.lowering.ranges import ceil_div, power_of_two
-from compile_paged.lowering.triton import products
+from compile_paged.lowering.triton import packing, products
 from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.tiles import Units
 
@@ -27,6 +27,7 @@ class AttentionConfig:
     stages: int
     balanced: bool
     tf32: bool
+    unpacks: bool  # a packed cache is read in words
     edges: bool = False  # only tiles at the edge of a range are masked
     single: bool = False  # one tile holds all the rows
 
@@ -39,6 +40,7 @@ class MergeConfig:
     pieces: int  # that a program loads at a time
     warps: int
     checks: bool
+    unpacks: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class IndexerConfig:
     warps: int
     stages: int
     tf32: bool
+    unpacks: bool
 
     def units(self, step: Indexer) -> Units:
         """A chunk of rows must be a range of units, so lockstep may not reorder the batch."""
@@ -89,6 +92,12 @@ class ExpandConfig:
 
 def _tf32(plan: Plan) -> bool:
     return plan.call.tf32 and plan.hardware.at_least(80)
+
+
+def _unpacks(plan: Plan, *cached: Expr) -> bool:
+    """Bytes may be read as words unless their buffer begins at an odd address."""
+    narrow = (e.args[0] for e in find("load", *cached) if e.dtype.itemsize == 1)
+    return plan.call.odd.isdisjoint(e.attr for e in find("buffer", *narrow))
 
 
 def _stages(plan: Plan, wanted: int) -> int:
@@ -151,8 +160,9 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     causes = rows, scalar.count(step.batch), step.key.extent, *find("size", step.lo, step.hi)
     load = plan.choose(loads, load if load in loads else _Load.UNEVEN, *causes)
     if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
-        if all(dot.k.dtype.itemsize == 1 for dot in step.dots):  # conversions set the pace
-            keys, warps = 32, 2
+        narrow = all(dot.k.dtype.itemsize == 1 for dot in step.dots)
+        if narrow or any(packing.unpack(d.k, d.axis, step.key) for d in step.dots):
+            keys, warps = 32, 1  # conversions set the pace, and one warp needs no barriers
         else:  # with few units, finer tiles give more even shares
             shapes = {_Load.FEW: (64, 2), _Load.UNEVEN: (128, 2), _Load.ONE_WAVE: (32, 3)}
             keys, stages = shapes.get(load, (keys, stages))
@@ -165,6 +175,7 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
         _stages(plan, stages),
         balanced=load in (_Load.FEW, _Load.UNEVEN),
         tf32=_tf32(plan),
+        unpacks=_unpacks(plan, *(dot.k for dot in step.dots), step.value or ZERO),
         edges=height >= 64,
         single=height < tallest or algebra.at_most(rows, height),
     )
@@ -182,12 +193,16 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
             return
 
 
-def merge(plan: Plan, units: Units, width: int, checks: bool) -> MergeConfig:
+def merge(
+    plan: Plan, split: AttentionConfig, step: Attention, width: int, checks: bool
+) -> MergeConfig:
     """The time goes on waiting for loads. Few units are each cut into many pieces."""
-    count = scalar.count(units.digits)
+    count = scalar.count(split.units(step).digits)
     few = plan.choose((False, True), 2 * plan.number(count) < plan.hardware.processors, count)
     at_once = min(max(8192 // width, 4), 64) if few else 8 if width <= 128 else 4
-    return MergeConfig(at_once, power_of_two(at_once * width // 1024, most=4), checks)
+    return MergeConfig(
+        at_once, power_of_two(at_once * width // 1024, most=4), checks, split.unpacks
+    )
 
 
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
@@ -197,7 +212,8 @@ def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
     heads = power_of_two(plan.count(step.head), most=min(pairs, 128))
     rows = plan.bracket(scalar.count(step.rows), max(16 // heads, 1), pairs // heads)
     blocks = max(ceil_div(plan.count(step.head), heads), 1)
-    config = IndexerConfig(rows, heads, blocks, keys, 4, _stages(plan, 3), _tf32(plan))
+    unpacks = _unpacks(plan, *(dot.k for dot in step.dots))
+    config = IndexerConfig(rows, heads, blocks, keys, 4, _stages(plan, 3), _tf32(plan), unpacks)
     while True:
         yield config
         if config.keys > 32:

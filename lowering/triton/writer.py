@@ -14,13 +14,20 @@ from typing import Any
 import torch
 
 from compile_paged.ir.expr import Expr
-from compile_paged.lowering.triton.device import arithmetic, conversions, schedule, softmax, topk
+from compile_paged.lowering.triton.device import (
+    arithmetic,
+    conversions,
+    pairs,
+    schedule,
+    softmax,
+    topk,
+)
 from compile_paged.lowering.triton.hardware import Hardware
 from compile_paged.lowering.triton.tidy import tidy
 
 WORK = -1  # the slot of the scratch memory that a step's kernels share
 LOGITS = -2  # the slot of logits that another target made
-_LIBRARY = (arithmetic, conversions, schedule, softmax, topk)
+_LIBRARY = (arithmetic, conversions, pairs, schedule, softmax, topk)
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,11 @@ class Source:
         self.numbers: dict[str, str] = {}  # by name, the type in the signature
         self.offsets: set[str] = set()  # numbers that are multiples of 16
         self.columns: set[Axis] = set()  # those along which an access may be a vector
+        self.unbounded: set[Axis] = set()  # and keys along which a whole tile's may be
         self.vectors: set[int] = {WORK}  # the slots of the buffers that have such accesses
         self.remainders: set[Expr] = set()
         self.names: dict[str, str] = {}  # what to call some of the temporaries
+        self.buffers = {WORK: "work", LOGITS: "logits"}  # and some of the slots
         self._faults: dict[frozenset[Axis], str] = {}
         self._functions: list[str] = []
         self._captured: dict[str, list[str]] = {}
@@ -132,8 +141,11 @@ class Source:
     def full(self, axes: Collection[Axis], value: object, kind: str) -> str:
         return f"tl.full({shape(axes)}, {value}, tl.{kind})"
 
+    def stem(self, slot: int) -> str:
+        return self.buffers.get(slot, "input")
+
     def pointer(self, slot: int, dtype: torch.dtype) -> str:
-        stem = {WORK: "work", LOGITS: "logits"}.get(slot, f"buffer{slot}")
+        stem = f"{self.stem(slot)}{slot if slot >= 0 else ''}"
         return self.pointers.setdefault((slot, dtype), f"{stem}_{str(dtype).split('.')[1]}")
 
     def size(self, slot: int) -> str:

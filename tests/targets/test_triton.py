@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 from functools import partial
 
 import pytest
@@ -14,6 +15,7 @@ from compile_paged.ir import spec
 from compile_paged.ir.expr import ZERO, const, load
 from compile_paged.lowering import reference
 from compile_paged.lowering import triton as target
+from compile_paged.lowering.triton import hardware, plans
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
 F16, FNUZ = torch.float16, torch.float8_e4m3fnuz
@@ -314,6 +316,18 @@ def test_narrow_floats_convert_as_in_eager(dtype):
         ours, number = got[store.buffer.attr], ~want.float().isnan()
         assert torch.equal(ours.float().isnan(), ~number)
         assert torch.equal(raw(ours[number]), raw(want[number]))
+
+
+@pytest.mark.parametrize("case", ["decode", "packed", "fp8 write", "overlapping copies"])
+def test_no_later_size_needs_another_kernel(case):
+    call, step, _ = CASES[case]()
+    variants = plans.Variants(target.planner(step), hardware.INTERPRETER, None)
+    variants.plan(plans.Call(call.sizes, 1 << 28))
+    built, pick = set(variants.binaries), random.Random(0)
+    for _ in range(100):
+        sizes = [round(2 ** pick.uniform(1, 12 / len(call.sizes) + 4)) for _ in call.sizes]
+        variants.plan(plans.Call(sizes, 1 << 28))
+    assert set(variants.binaries) == built
 
 
 @interpreted

@@ -1,7 +1,7 @@
 """Every Triton skeleton compiles for NVIDIA and AMD GPUs, and fits their shared memory.
 
 No GPU is needed. Each runs this file in a process of its own, where Triton is not interpreted.
-`python tests/test_triton_build.py H100 --all` compiles every case of test_triton.py.
+`python tests/targets/test_triton_build.py H100 --all` compiles every case of test_triton.py.
 """
 
 import json
@@ -24,17 +24,22 @@ CASES["top-k"] = lambda: test_triton.indexer(20, 50, keys=700, rows=4)
 CHOSEN = ("bfloat16", "fnuz", "tall, by request", "packed latent", "top-k", "deep expansion")
 CHOSEN += ("fp8 write", "fnuz write", "staged copies")
 SKELETONS = {"attention", "merge", "indexer", "topk", "expand", "scatter", "check"}
+ADA = hardware.Hardware("cuda", 89, 32, processors=128, shared=99 << 10)
 
 
 def fixed(e, sizes):
     return const(sizes[e.attr[0]]) if e.op == "size" else None
 
 
-def kernels(gpu, name):
+def binaries(gpu, name):
     call, step, *_ = CASES[name]()
     step = spec.map_expressions(step, S.transform(lambda e: fixed(e, call.sizes)))  # one variant
     plan = plans.Variants(target.planner(step), gpu, None).plan(plans.Call(call.sizes, 1 << 28))
-    for binary, *_ in plan.launches:
+    return [binary for binary, *_ in plan.launches]
+
+
+def kernels(gpu, name):
+    for binary in binaries(gpu, name):
         code = binary.compiled.asm["ptx" if gpu.backend == "cuda" else "amdgcn"]
         yield {
             "case": name,
@@ -44,15 +49,37 @@ def kernels(gpu, name):
         }
 
 
-@pytest.mark.parametrize("gpu", ["H100", "MI300", "MI355"], ids=["sm_90", "gfx942", "gfx950"])
-def test_every_skeleton_compiles(gpu):
+def damaged_cache():
+    """Builds a write for sm_89, and again after each way of cutting its stored files short."""
+    (first,) = binaries(ADA, "fp8 write")
+    assert "e4m3x2.f32" in first.compiled.asm["ptx"], "FP8 is rounded once, from float32"
+    assert "e4m3x2.f16x2" not in first.compiled.asm["ptx"]
+    for pattern, part in (("*.cubin", 0), ("*.cubin", 0.9), ("paged*.json", 0.5), ("__grp*", 0)):
+        files = list(Path(os.environ["TRITON_CACHE_DIR"]).rglob(pattern))
+        assert files
+        for file in files:
+            os.truncate(file, int(file.stat().st_size * part))
+        (again,) = binaries(ADA, "fp8 write")
+        assert len(again.compiled.kernel) == len(first.compiled.kernel)
+
+
+def compiling(*arguments, **variables):
     root = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root}
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root} | variables
     done = subprocess.run(
-        [sys.executable, __file__, gpu], env=environment, capture_output=True, text=True
+        [sys.executable, __file__, *arguments], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    built = [json.loads(line) for line in done.stdout.splitlines()]
+    return done.stdout
+
+
+def test_ada_rounds_fp8_once_and_stored_kernels_that_are_cut_short_are_rebuilt(tmp_path):
+    compiling("--damage", TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.parametrize("gpu", ["H100", "MI300", "MI355"], ids=["sm_90", "gfx942", "gfx950"])
+def test_every_skeleton_compiles(gpu):
+    built = [json.loads(line) for line in compiling(gpu).splitlines()]
     assert {kernel["skeleton"] for kernel in built} == SKELETONS
     for kernel in built:
         assert kernel["shared"] <= getattr(hardware, gpu).shared, kernel
@@ -60,7 +87,9 @@ def test_every_skeleton_compiles(gpu):
         assert kernel["tensor cores"] == multiplies, kernel
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "--damage" in sys.argv:
+    damaged_cache()
+elif __name__ == "__main__":
     for name in CASES if "--all" in sys.argv else sys.argv[2:] or CHOSEN:
         for kernel in kernels(getattr(hardware, sys.argv[1]), name):
             print(json.dumps(kernel), flush=True)

@@ -43,6 +43,14 @@ def floor_mod(a, d):
 
 
 @triton.jit
+def pick(member, options):
+    chosen = options[0]
+    for i in tl.static_range(1, len(options)):
+        chosen = tl.where(member == i, options[i], chosen)
+    return chosen
+
+
+@triton.jit
 def with_sign(magnitude, x):
     return from_bits(to_bits(magnitude) | (to_bits(x) >> 31 << 31))
 
@@ -106,7 +114,7 @@ def _division(pack):
 
 
 _DIVISION = tl.constexpr(_division(8))
-_DIVISION_OPERANDS = tl.constexpr(",".join(["=f"] * 8 + ["f"] * 24))
+_OPERANDS = tl.constexpr(",".join(["=f"] * 8 + ["f"] * 24))
 
 
 @triton.jit
@@ -117,11 +125,12 @@ def divide_rows(x, divisor):
     unless something overflows or the remainder underflows. The quotient is then NaN or at most
     2**-60, and the thread divides again.
     """
-    moderate = (tl.abs(divisor) > 2.0**-40) & (tl.abs(divisor) < 2.0**40)
-    reciprocal = tl.where(moderate, tl.div_rn(1.0, divisor), float("nan"))
-    return tl.inline_asm_elementwise(
-        _DIVISION, _DIVISION_OPERANDS, [x, divisor, reciprocal], tl.float32, is_pure=True, pack=8
-    )
+    if x.numel < 8:
+        return tl.div_rn(x, divisor)
+    else:
+        moderate = (tl.abs(divisor) > 2.0**-40) & (tl.abs(divisor) < 2.0**40)
+        operands = x, divisor, tl.where(moderate, tl.div_rn(1.0, divisor), float("nan"))
+        return tl.inline_asm_elementwise(_DIVISION, _OPERANDS, operands, tl.float32, True, 8)
 
 
 @triton.jit

@@ -67,3 +67,36 @@ def encode_fp8(
     else:
         code = tl.where(x != x, 127, code) | sign
     return code.to(tl.uint8)
+
+
+_E4M3 = tl.constexpr("""{
+    .reg .b16 low, high;
+    cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+    cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+    mov.b32 $0, {low, high};
+}""")
+# The first step overflows just when |x| > 464, and the second then gives NaN, or else x.
+_NAN_PAST_E4M3 = tl.constexpr("""{
+    .reg .f32 y;
+    abs.f32 y, $1;
+    fma.rn.f32 y, y, 0f7B000000, 0f7DBFFFF8;
+    fma.rn.f32 $0, y, 0f80000000, $1;
+}""")
+
+
+@triton.jit
+def encode_e4m3(x, SATURATES: tl.constexpr):
+    """For NVIDIA from sm_89, where Triton 3.6 and 3.7 go by way of float16, and so round twice."""
+    if x.numel < 4:
+        return encode_fp8(x, 3, 7, 126, 126 if SATURATES else 127)
+    else:
+        if not SATURATES:
+            x = tl.inline_asm_elementwise(_NAN_PAST_E4M3, "=f,f", [x], tl.float32, True, 1)
+        return tl.inline_asm_elementwise(_E4M3, "=r,f,f,f,f", [x], tl.uint8, True, 4)
+
+
+@triton.jit
+def spread(x, TIMES: tl.constexpr):
+    """Each column, that many times over."""
+    repeated = tl.broadcast_to(x[:, :, None], [x.shape[0], x.shape[1], TIMES])
+    return tl.reshape(repeated, [x.shape[0], x.shape[1] * TIMES])
