@@ -12,6 +12,8 @@ from torch.fx import Graph, Node
 from compile_paged.passes import nodes
 from compile_paged.torch_compat import HigherOrderOperator, storage_id
 
+_WORDS = (torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64)
+
 
 class Ref(NamedTuple):
     """A tensor that a fused op reads, as `write` left it; None means as it was made."""
@@ -133,7 +135,7 @@ class Memory:
         if self.is_update(base):
             return self.may_be_cache(nodes.operands(base)[0])
         example = nodes.value(base)
-        is_word = example.dtype in (torch.int16, torch.int32, torch.int64)  # tables have two axes
+        is_word = example.dtype in _WORDS  # tables have two axes
         is_code = example.dtype in (torch.uint8, torch.int8) or (is_word and example.ndim > 2)
         holds_data = example.is_floating_point() or is_code
         is_weight = base.meta.get("is_parameter") and not self.writes(base)

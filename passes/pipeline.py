@@ -131,6 +131,8 @@ class _Search:
 
     def gathers(self) -> None:
         scene = self.scene
+        for node in filter(functools.partial(stores.is_ragged, scene), scene.graph.nodes):
+            self.attempt("cache_gather", node, stores.ragged)
         for node in scene.survey.gathers:
             if node not in self.absorbed and nodes.value(node).itemsize < 8:
                 top = tiles.follow(scene, node, functools.partial(_dequantises, scene))[-1]

@@ -8,6 +8,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BITS, BOOL, ZERO, Expr, const, load
+from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.sizes import Sizes
 
@@ -57,7 +58,10 @@ def _one_load(
     source, offset = parts[0].args
     if any(part is not load(source, algebra.add(offset, i), old) for i, part in enumerate(parts)):
         return None
-    if wide := algebra.quotient(offset, const(len(parts))):
+    base = nodes.value(source.attr.base)
+    start = algebra.mul(sizes.of(base.storage_offset()), base.itemsize)
+    is_aligned = algebra.quotient(start, const(new.itemsize))
+    if is_aligned and (wide := algebra.quotient(offset, const(len(parts)))):
         return load(source, wide, new)
-    sizes.prefer_constant(*algebra.strides(offset).values())
+    sizes.prefer_constant(start, *algebra.strides(offset).values())
     return None

@@ -45,6 +45,12 @@ def distance(e: Expr) -> Expr:
     return exact if is_distance else e
 
 
+def is_length(e: Expr) -> bool:
+    """Whether it is a tensor's symbolic size, which is taken to fit the int32 that it meets."""
+    is_plain = e.is_int and all(abs(c) <= MAX_PAGE for c in algebra.terms(e).values())
+    return is_plain and e.static and e.op != Op.CONST and not _is_data(e)
+
+
 def _has_position(e: Expr) -> bool:
     e = e.args[0] if _may_wrap(e) and not _is_data(e) else e
     return e.op == Op.VAR or (

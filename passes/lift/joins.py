@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr
+from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import pieces
 from compile_paged.passes.lift.lifter import Call, Index, rule
 from compile_paged.passes.lift.views import clamped, in_slice, replaced, selected
+
+MAX_SEAMS = 7
 
 
 @rule("cat", "stack")
@@ -51,11 +53,15 @@ def _length(call: Call, piece: Node, dim: int) -> Expr:
 
 
 def _runs(call: Call, dim: int, tensors: list[Node]) -> list[tuple[Expr, list[Node]]]:
-    """Neighbours of equal length, such as pages. The last of a run may be shorter."""
+    """Neighbours of equal length, such as pages. The last of a run may be shorter.
+
+    A few pieces along the last axis stay apart: a product or a write is cut at their seams.
+    """
     runs: list[tuple[Expr, list[Node]]] = []
+    joins = dim < len(call.shape()) - 1 or len(tensors) > MAX_SEAMS + 1
     for piece in tensors:
         length = _length(call, piece, dim)
-        if runs and dim < len(call.shape()) - 1 and algebra.at_most(1, length):
+        if runs and joins and algebra.at_most(1, length):
             extent, run = runs[-1]
             is_last = piece is tensors[-1] and len(run) > 1 and algebra.at_most(length, extent)
             if length is extent or (is_last and length is not ONE):
@@ -82,6 +88,9 @@ def _pieces(call: Call, index: Index, dim: int, run: list[Node], extent: Expr, a
         arms += [call.lifter.unread(read(piece, offset)) for piece in run[2:]]
         if found := pieces.rolled(member, arms):
             return found
+    if dim == len(index) - 1 and _length(call, run[-1], dim) is extent:  # the planes of a word
+        ends = [scalar.compare("le", member, const(i)) for i in range(len(run))]
+        return _chain([(end, read(x, offset)) for end, x in zip(ends, run, strict=True)])
     starts = [algebra.mul(extent, i) for i in range(len(run) + 1)]
     ends = [scalar.compare("lt", at, start) for start in starts]
     return _chain(

@@ -27,6 +27,8 @@ def _operand(call: Call, x: Any, index: Index, dtype: torch.dtype, wide: bool = 
     value = call.read(x, index)
     if value.is_int and dtype.is_floating_point:
         value = integers.distance(value)
+    if dtype == torch.int32 and integers.is_length(value):
+        return value
     return cast(value, FLOAT if wide and dtype.is_floating_point else dtype)
 
 

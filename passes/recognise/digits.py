@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, ZERO, Axis, Expr, const, var, walk
+from compile_paged.passes.lift.joins import MAX_SEAMS
 
 Index = tuple[Expr, ...]
-MAX_SEAMS = 7
 
 
 def fresh(shape: Sequence[Expr], prefix: str = "i") -> Index:

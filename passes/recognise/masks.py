@@ -44,7 +44,10 @@ def assume(e: Expr, facts: Iterable[Expr], in_subscripts: bool = True) -> Expr:
 
 
 def _fill(e: Expr) -> tuple[float, bool]:
-    """(c, exact): `e` is c, or else c plus something of a score's usual size."""
+    """(c, exact): `e` is c, or else c plus something of a score's usual size.
+
+    c is NaN if a tensor is subtracted: an empty row's maximum is its fill, and undoes it.
+    """
     if e.op == "const":
         return e.attr, True
     if is_rounding(e):
@@ -53,7 +56,9 @@ def _fill(e: Expr) -> tuple[float, bool]:
         return 0.0, False
     (a, exact), (b, other_exact) = _fill(e.args[0]), _fill(e.args[-1])
     if e.op == "neg":
-        return -a, exact
+        return math.nan if _is_tensor(e.args[0]) else -a, exact
+    if math.isnan(a) or math.isnan(b):
+        return -math.inf if e.op == "add" and -math.inf in (a, b) else math.nan, False
     if e.op == "add":
         return a + b, False
     if e.op in ("min", "max"):
@@ -61,6 +66,13 @@ def _fill(e: Expr) -> tuple[float, bool]:
     if other_exact and b and math.isfinite(b):
         return a * b if e.op == "mul" else a / b, False
     return 0.0, False
+
+
+def _is_tensor(e: Expr) -> bool:
+    """Whether it is made of loaded floats alone, unlike a slope times a distance."""
+    parts = list(_arithmetic(e))
+    is_counted = any(x.op == "cast" and x.args[0].is_int for x in parts)
+    return any(x.op in ("load", "closed") for x in parts) and not is_counted
 
 
 def _arithmetic(e: Expr) -> Iterator[Expr]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.fx import Node
@@ -16,11 +18,14 @@ from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift import gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
+from compile_paged.passes.lift.views import replaced
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.nodes import INDEXED
 from compile_paged.passes.recognise import digits, overlap, padding
+from compile_paged.passes.survey import Role
 
 MAX_REDUCTION = 1024
+MAX_PIECES = 128  # each has sizes among the arguments of a kernel, of which a GPU takes 4 KiB
 
 _STEPS = ("round", "floor", "ceil", "trunc")
 # Operations whose every bit a kernel reproduces.
@@ -137,6 +142,50 @@ def gather(scene: Scene, node: Node) -> Fusion:
     return Fusion("cache_gather", (step,), [node], node, list(lifter.seen))
 
 
+def is_ragged(scene: Scene, node: Node) -> bool:
+    """Whether it is a `cat` of stretches of a cache that differ in where they lie and in length."""
+    if nodes.name(node) != "cat" or not nodes.is_tensor(node) or scene.memory.writes(node):
+        return False
+    given, rank = nodes.arguments(node), nodes.value(node).ndim
+
+    def is_stretch(piece: Node) -> bool:
+        role, base = scene.survey[piece], scene.memory.base[piece]
+        is_row = nodes.value(piece).ndim < scene.memory.rank(base)
+        is_cut = math.isnan(scene.sizes.traced(scene.sizes.shape(piece)[given["dim"]]))
+        is_cached = role & Role.GATHERED or (role & Role.DENSE and (is_row or is_cut))
+        return bool(is_cached) and not role & (Role.RANKABLE | Role.LATENT)
+
+    stretches = [x for x in given["tensors"] if nodes.value(x).ndim == rank and is_stretch(x)]
+    return given["dim"] % rank < rank - 1 and len(set(map(scene.sizes.shape, stretches))) > 1
+
+
+def ragged(scene: Scene, node: Node) -> Fusion:
+    """Each piece of a `cat` is a nest. Those that are alike are rolled into one later."""
+    time = scene.memory.position[node]
+    lifter = Lifter(scene.memory, scene.sizes, time, _exact(scene))
+    call = Call(lifter, node, time)
+    dim, start, nests = call.dim(rank=len(call.shape())), ZERO, []
+    pieces = [x for x in call.args["tensors"] if ZERO not in call.shape(x)]
+    if len(pieces) > MAX_PIECES:
+        raise Decline(f"a `cat` may have up to {MAX_PIECES} pieces", node, "gather by one index")
+
+    def lift(piece: Node, index: Index) -> list[Expr]:
+        return [_reductions(lifter, scalar.cast(call.read(piece, index), call.dtype))]
+
+    for piece in pieces:
+        whole = digits.fresh(call.shape(piece))
+        for index in digits.cut(whole, functools.partial(lift, piece)):
+            place = replaced(index, dim, algebra.add(index[dim], start))
+            store = scene.result(Result(node), place, *lift(piece, index))
+            nests.append(_nest(scene, digits.variables(*index), store, TRUE, index[dim].free))
+        start = algebra.add(start, call.shape(piece)[dim])
+    values = [store.value for nest in nests for store in nest.stores]
+    scene.sizes.fix_divisors(values, [ref.base for ref in refs(*values)])
+    scene.sizes.prefer_constant(*(v.extent for n in nests for v in n.stores[0].columns))
+    step = Scatter(tuple(map(_as_bits, nests)))
+    return Fusion("cache_gather", (step,), [node], node, [*lifter.seen, node])
+
+
 def _domain(call: Call) -> Index:
     if call.name in INDEXED[:2]:
         return gathers.subscripted_shape(call)
@@ -216,10 +265,12 @@ def _unfiltered(
     )
 
 
-def _nest(scene: Scene, axes: list[Expr], store: Store, valid: Expr) -> Nest:
+def _nest(
+    scene: Scene, axes: list[Expr], store: Store, valid: Expr, tokens: Iterable[Expr] = ()
+) -> Nest:
     """Rows are the axes that choose a slot or a scale; columns span an axis of the target."""
     chosen = [e for e in walk(store.address, store.value) if e.op in ("index", "reduce")]
-    per_row = valid.free.union(*(e.free for e in chosen))
+    per_row = valid.free.union(tokens, *(e.free for e in chosen))
     columns = [v for v in axes if v not in per_row and v in store.address.free]
     if isinstance(store.buffer.attr, Ref) and not any(e.free for e in find("index", store.address)):
         whole = set(scene.sizes.shape(store.buffer.attr.base)[1:])

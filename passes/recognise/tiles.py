@@ -223,7 +223,7 @@ def caches(scene: Scene, key: Expr, *operands: Expr) -> list[Node]:
 
 
 def _data_loads(key: Expr, operands: Sequence[Expr]) -> list[Expr]:
-    return [x for x in find("load", *operands) if key in x.free and x.dtype.itemsize <= 4]
+    return [x for x in find("load", *operands) if key in x.free]
 
 
 def require_cache(
