@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import ZERO, Expr, depends, find, load, var
+from compile_paged.ir.expr import ZERO, Expr, depends, find, load, var, walk
 from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -107,8 +107,10 @@ class Values:
 
 def values(products: tiles.Products, term: Expr) -> tuple[Expr, Values | None]:
     """A term of the sum over keys, with the cache's row in the place of its projection."""
-    for factor in factors.flatten(term, lambda e: bool(find("exp", e) or find("exp2", e))):
-        if found := _projection(products, factor, "latent"):
+    parts = factors.flatten(term, lambda e: bool(find("exp", e) or find("exp2", e)))
+    for factor in parts:
+        is_linear = sum(factor in walk(part) for part in parts) == 1
+        if is_linear and (found := _projection(products, factor, "latent")):
             axis, row, weight = found
             node = factors.unrounded(factor).attr.node
             return scalar.substitute(term, {factor: row}), Values(axis, weight, node)

@@ -63,7 +63,8 @@ def _fill(e: Expr) -> tuple[float, bool]:
         return a + b, False
     if e.op in ("min", "max"):
         return (min if e.op == "min" else max)(a, b), False
-    if other_exact and b and math.isfinite(b):
+    # In `(keep - 1) * 1e9` the part of usual size is what decides.
+    if other_exact and b and math.isfinite(b) and abs(a) >= -FILL:
         return a * b if e.op == "mul" else a / b, False
     return 0.0, False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from compile_paged.ir import scalar, spec
+from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FALSE, TRUE, Expr, find, load, var
 from compile_paged.ir.spec import Store
 
@@ -19,6 +19,9 @@ def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], St
         real, row, other = choice.args
         if row not in axes or real.free != {row} or other.free:
             continue
+        checks = (e.args for e in find("index", store.address))
+        if not algebra.within(other, row.extent) and (choice, row.extent) not in checks:
+            continue  # row a may be none of these rows
         rest = _substituted(store, choice, var("source", row.extent))
         if row in rest.address.free | rest.value.free:
             continue

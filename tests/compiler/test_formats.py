@@ -170,7 +170,7 @@ def test_a_record_is_written_straight_from_the_new_rows(fn):
 
 
 def rows_by_tensor_lengths(cache, table, lens):
-    return torch.cat([row[:n] for row, n in zip(cache, lens)])
+    return torch.cat([row[:n] for row, n in zip(cache, lens, strict=False)])
 
 
 def rows_by_narrow(cache, table, lens):
@@ -178,7 +178,9 @@ def rows_by_narrow(cache, table, lens):
 
 
 def pages_by_listed_lengths(cache, table, lens):
-    rows = (cache[pages].flatten(0, 1)[:n] * 0.5 for pages, n in zip(table, lens.tolist()))
+    rows = (
+        cache[pages].flatten(0, 1)[:n] * 0.5 for pages, n in zip(table, lens.tolist(), strict=False)
+    )
     return torch.cat(list(rows)).bfloat16()
 
 
@@ -191,7 +193,10 @@ def pages_by_python_lengths(cache, table, lens):
 def stretches_of_a_flat_pool(cache, table, lens):
     flat = cache.flatten(0, 1)
     return torch.cat(
-        [flat[start : start + n] for start, n in zip(table[:, 0].tolist(), lens.tolist())]
+        [
+            flat[start : start + n]
+            for start, n in zip(table[:, 0].tolist(), lens.tolist(), strict=False)
+        ]
     )
 
 

@@ -1,16 +1,21 @@
 """Each lifted operation against eager's, element by element, on hostile values of many types.
 
-A function is traced by itself and lifted whole, and `reference` evaluates the expression.
+A function is traced by itself and lifted whole, and a target evaluates the expression.
 """
+
+import operator
+import random
+from collections import defaultdict
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from compile_paged.ir import expr, scalar
+from compile_paged import lowering
+from compile_paged.ir import algebra, expr, scalar
 from compile_paged.ir.saturate import saturated
-from compile_paged.lowering.reference.grid import Grid
+from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.lift import Lifter
 from compile_paged.passes.memory import Memory
@@ -36,8 +41,8 @@ def hostile(dtype):
     return torch.where(torch.rand(SHAPE) < 0.4, special, usual.to(dtype))
 
 
-def lifted(fn, *args):
-    """The results of `fn` by way of expressions, which may load nothing but its arguments."""
+def lifted(fn, args, target):
+    """Each result of `fn` with its expression, which may load nothing but the arguments."""
     graph = make_fx(fn, tracing_mode="fake")(*args).graph
     inputs = graph.find_nodes(op="placeholder")
     memory, sizes = Memory(graph), Sizes(graph)
@@ -49,21 +54,27 @@ def lifted(fn, *args):
         assert e.attr.base in inputs, lifter.opaque
         return expr.buffer(inputs.index(e.attr.base), e.dtype)
 
-    for node in graph.output_node().args[0]:
-        index = digits.fresh(sizes.shape(node))
+    results, stores = [], defaultdict(list)
+    for slot, node in enumerate(graph.output_node().args[0], len(args)):
+        shape, dtype = sizes.shape(node), nodes.value(node).dtype
+        index = digits.fresh(shape)
         element = scalar.transform(numbered)(lifter.at(node, index, len(graph.nodes)))
-        element = saturated(element)
-        grid = Grid(args, (), torch.device("cpu")).over(*digits.variables(*index)[::-1])
-        lengths = [n for n in nodes.value(node).shape if n != 1]
-        yield grid(element).expand(lengths).reshape(nodes.value(node).shape), element
+        axes, address = tuple(digits.variables(*index)), algebra.flatten(index, shape)
+        stores[axes[:-1]].append(
+            Store(expr.buffer(slot, dtype), dtype, address, element, axes[-1:])
+        )
+        results.append((torch.zeros(nodes.value(node).shape, dtype=dtype), element))
+    step = saturated(Scatter(tuple(Nest(rows, tuple(own)) for rows, own in stores.items())))
+    device = torch.device("cuda" if target == "triton" and torch.cuda.is_available() else "cpu")
+    buffers = [x.to(device) for x in (*args, *(result for result, _ in results))]
+    lowering.target(target).build(step, device, 1 << 20)(buffers, ())
+    return [(x.cpu(), e) for x, (_, e) in zip(buffers[len(args) :], results, strict=True)]
 
 
-def assert_lifts(fn, *args, steps=0):
+def assert_lifts(fn, *args, steps=0, target="reference"):
     """`steps` is the tolerance, in units of the last place."""
-    for i, ((got, e), want) in enumerate(zip(lifted(fn, *args), fn(*args), strict=True)):
+    for i, ((got, e), want) in enumerate(zip(lifted(fn, args, target), fn(*args), strict=True)):
         close = steps * torch.finfo(want.dtype).eps if want.is_floating_point() else 0
-        want = want.float() if want.is_floating_point() else want
-        want = want.long() if got.dtype == torch.int64 and want.dtype != torch.bool else want
         torch.testing.assert_close(
             got, want, rtol=close, atol=close, equal_nan=True, msg=lambda m, at=(i, e): f"{at}\n{m}"
         )
@@ -145,6 +156,58 @@ def integers(a, b):
 @pytest.mark.parametrize("types", [p for p in PAIRS if {*p} <= {*INTEGERS}], ids=str)
 def test_integers_wrap(types):
     assert_lifts(integers, *map(hostile, types))
+
+
+def drawn(draw, a, b, depth):
+    """Random arithmetic in the shapes that the algebra has identities for: (it, has a position).
+
+    Only a comparison with a position may assume that nothing overflows, so none is drawn.
+    """
+    if depth == 0:
+        place = torch.arange(16).to(a.dtype).expand(SHAPE)
+        return draw.choice([(a, False), (a, False), (b, False), (place, True)])
+    (x, first), (y, second) = (drawn(draw, a, b, d) for d in (depth - 1, draw.randrange(depth)))
+    bits, top = 8 * x.itemsize, torch.iinfo(x.dtype).max
+    n, m = (draw.choice([1, 2, 3, 4, 16, 100, top // 2, top // 2 + 1, top]) for _ in range(2))
+    shift, test = draw.randrange(bits), draw.choice([operator.lt, operator.ge, operator.eq])
+    options = [
+        *(lambda: x + y, lambda: x - y, lambda: x * y, lambda: x + n, lambda: n - x, lambda: x * n),
+        *(lambda: x // n, lambda: x % n, lambda: x * n + y % n, lambda: x // n * n + x % n),
+        *(
+            lambda: x // n % m * n + x % n,
+            lambda: x // n // m,
+            lambda: x % n // m,
+            lambda: x & n - 1,
+        ),
+        *(
+            lambda: x << shift,
+            lambda: x >> shift,
+            lambda: x << y % 70,
+            lambda: x >> y,
+            lambda: x ^ y,
+        ),
+        *(lambda: x & y, lambda: x | y, lambda: ~x, x.abs, x.neg, lambda: x.fmod(n), x.sign),
+        *(lambda: x.maximum(y), lambda: x.clamp(max=n), lambda: x.div(n, rounding_mode="trunc")),
+        lambda: x.to(draw.choice(INTEGERS)),
+    ]
+    if not first and not second:
+        options += [
+            lambda: torch.where(test(x, y), x, n),
+            lambda: torch.where(test(x, n), y, x),
+        ] * 3
+    return draw.choice(options)(), first or second
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "triton"])
+@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+def test_random_integer_arithmetic(dtype, target, seed=0):
+    def fn(a, b):
+        draw = random.Random(f"{seed} {dtype} {target}")
+        return [
+            drawn(draw, a, b, 2 + i % 3)[0] + 0 for i in range(40 if target == "reference" else 10)
+        ]
+
+    assert_lifts(fn, hostile(dtype), hostile(dtype), target=target)
 
 
 def rearranged(a, b):
