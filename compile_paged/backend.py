@@ -15,11 +15,17 @@ from compile_paged.lowering import fallible
 from compile_paged.options import Options, parse
 from compile_paged.passes import aliasing
 from compile_paged.passes.decline import Decline
-from compile_paged.report import notices
+from compile_paged.report import breaks, notices
 from compile_paged.report.records import NotFusedError
-from compile_paged.torch_compat import RestartAnalysis, TracingContext, register_backend
+from compile_paged.torch_compat import (
+    BackendCompilerFailed,
+    RestartAnalysis,
+    TracingContext,
+    on_graph_break,
+    register_backend,
+)
 
-listeners: list[Callable[[Compilation], None]] = []  # each is told of every graph
+listeners: list[Callable[[Compilation | breaks.Break], None]] = []  # told of each graph and break
 
 
 def backend(
@@ -132,7 +138,18 @@ def runner(
     return done.flat.around(run) if done.flat else run
 
 
+def _broke(message: str, source: str, variables: Any, options: Mapping[str, Any] | None) -> None:
+    stop = breaks.understood(message, source, variables)
+    for listener in listeners:
+        listener(stop)
+    if stop.hides and (options or {}).get("strict"):
+        raise BackendCompilerFailed(backend, NotFusedError(f"\n{stop.hidden()}"), None)
+    if stop.hides and not listeners:
+        notices.warn(notices.of_misses([stop.hidden()]))
+
+
 def register() -> None:
     """An installed package is found by its entry point; a checkout is not."""
+    on_graph_break("paged", _broke)
     if "paged" not in torch.compiler.list_backends(exclude_tags=()):
         register_backend(backend, name="paged")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ import torch
 from compile_paged import backend, compiler
 from compile_paged.compiler import Compilation
 from compile_paged.options import Options, parse
-from compile_paged.report import breaks, isolation
+from compile_paged.report import breaks, findings, isolation
 from compile_paged.report.records import Report
 from compile_paged.torch_compat import uncompiled
 
@@ -28,22 +29,28 @@ def collecting(fuses_whole: Callable[[], bool] = bool) -> Iterator[Report]:
     """
     report, stops = Report(), dict[str, breaks.Break]()
 
-    def add(done: Compilation) -> None:
-        report.matches += done.report.matches
-        report.misses += done.report.misses
+    def add(news: Compilation | breaks.Break) -> None:
+        if isinstance(news, breaks.Break):
+            stops[news.source] = news  # the innermost function, which knows most, comes last
+            return
+        report.matches += news.report.matches
+        report.misses += news.report.misses
         report.graphs += 1
 
     backend.listeners.append(add)
     try:
-        with breaks.watching(stops):
-            yield report
+        yield report
         if all(stop.setting for stop in stops.values()) and stops and fuses_whole():
             for stop in stops.values():
                 stop.advice = stop.setting
     finally:
         backend.listeners.remove(add)
-        for stop in stops.values():
-            stop.add_to(report)
+        for i, miss in enumerate(report.misses):
+            if miss.source in stops and miss.reason.startswith("a graph break"):
+                report.misses[i] = dataclasses.replace(miss, advice=stops[miss.source].advice)
+        report.matches[:] = map(findings.as_it_ran, report.matches)
+        report.graph_breaks += [stop.record() for stop in stops.values()]
+        report.misses += [stop.hidden() for stop in stops.values() if stop.hides]
 
 
 def _fuses_whole(
@@ -79,14 +86,15 @@ def explain(
     def run(*args: Any, **kwargs: Any) -> Report:
         sandbox = isolation.Sandbox()
 
-        def paged(gm: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        def paged(gm: torch.fx.GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any]:
             runner, done = backend.build(gm, inputs, settings, optimise=False)
             return sandbox.guard(runner, done.written_inputs())
 
         trial = functools.partial(_fuses_whole, fn, args, kwargs, dynamic, settings)
         own, args, kwargs = sandbox.copy((fn, args, kwargs))
         with collecting(trial) as report, isolation.fresh_dynamo(), contextlib.closing(sandbox):
-            torch.compile(own, backend=paged, dynamic=dynamic, fullgraph=fullgraph)(*args, **kwargs)
+            how: Any = {"dynamic": dynamic, "fullgraph": fullgraph, "options": options}
+            torch.compile(own, backend=paged, **how)(*args, **kwargs)
         return report
 
     return run

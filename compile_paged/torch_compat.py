@@ -9,7 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import pkgutil
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -22,11 +23,11 @@ from torch._dynamo import pgo as pgo
 from torch._dynamo import register_backend as register_backend
 from torch._dynamo.eval_frame import OptimizedModule as OptimizedModule
 from torch._dynamo.eval_frame import innermost_fn as innermost_fn
+from torch._dynamo.exc import BackendCompilerFailed as BackendCompilerFailed
 from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
 from torch._dynamo.source import AttrSource
 from torch._dynamo.source import ConstantSource as ConstantSource
-from torch._dynamo.symbolic_convert import InstructionTranslator as InstructionTranslator
-from torch._dynamo.symbolic_convert import graph_break_log as graph_break_log
+from torch._dynamo.symbolic_convert import graph_break_log, tls
 from torch._guards import TracingContext as TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._guards import tracing as tracing
@@ -251,3 +252,24 @@ def ending_break(gm: GraphModule) -> tuple[str, str] | None:
     if why is None or not why.graph_break or not why.user_stack:
         return None
     return why.reason, f"{why.user_stack[-1].filename}:{why.user_stack[-1].lineno}"
+
+
+def on_graph_break(backend: str, notify: Callable[[str, str, Any, Any], None]) -> None:
+    """From now on, tell of each graph break under a backend, whether or not the log is on.
+
+    A break in a loop leaves no graph, so the backend is never called and the log is the only
+    witness. `notify` takes the reason, "file:line", the function's arguments and the options.
+    """
+    log = graph_break_log.debug
+
+    def debug(text: str, *args: Any, **how: Any) -> None:
+        log(text, *args, **{"stacklevel": 2} | how)
+        frame: Any = getattr(tls, "current_tx", None)
+        compiler = frame and frame.output.compiler_fn
+        if getattr(compiler, "__name__", None) != backend:
+            return
+        pattern = r"in user code at (.*?:\d+)\nGraph Break Reason: (.*)"
+        if logged := re.search(pattern, text % args if args else text, re.DOTALL):
+            notify(logged[2], logged[1], frame.f_locals, compiler.kwargs.get("options"))
+
+    graph_break_log.debug = debug  # type: ignore[assignment, method-assign]

@@ -6,7 +6,7 @@ A target is a package here that provides the functions of `Target`.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, cast
 
 import torch
@@ -58,9 +58,14 @@ def resolve(name: str, device: torch.device) -> str:
         if reason := target(name).unavailable(device):
             raise RuntimeError(f"target {name!r} cannot run on {device.type} here: {reason}")
         return name
+    return next((n for n, why in preferred(device) if not why), "reference")
+
+
+def preferred(device: torch.device) -> Iterator[tuple[str, str | None]]:
+    """The targets that `auto` asks, in order, each with the reason why it cannot run here."""
     gpu = ("aiter", "triton") if torch.version.hip else ("cuda", "triton")
-    preferred = {"cuda": gpu, "cpu": ("cpu",), "hpu": ("hpu",)}.get(device.type, ())
-    return next((n for n in preferred if not target(n).unavailable(device)), "reference")
+    names = {"cuda": gpu, "cpu": ("cpu",), "hpu": ("hpu",)}.get(device.type, ())
+    return ((name, target(name).unavailable(device)) for name in names)
 
 
 def choose(step: Step, first: str, device: torch.device) -> tuple[str, dict[str, str]]:

@@ -14,6 +14,7 @@ from compile_paged import lowering
 from compile_paged.ir.spec import Step
 
 log = logging.getLogger("compile_paged")
+failed: dict[tuple[Step, str], tuple[str, str]] = {}  # the target that took over, and the error
 _NOT_THE_KERNELS = (IndexError, MemoryError, torch.OutOfMemoryError, torch.AcceleratorError)
 
 
@@ -38,6 +39,7 @@ class Fallible:
     ) -> None:
         self.step, self.target, self.device = step, target, device
         self._workspace, self._strict, self._lock = workspace, strict, threading.Lock()
+        failed.pop((step, target), None)
         self._kernel = self._build()
 
     def _build(self) -> lowering.Kernel:
@@ -52,6 +54,7 @@ class Fallible:
             raise error
         target, _ = lowering.choose(self.step, after, self.device)
         warn(f"turns to target {target!r}, since a {self.target!r} kernel failed", error)
+        failed[self.step, self.target] = target, brief(error)
         self.target = target
         return self._build()
 

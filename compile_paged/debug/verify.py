@@ -141,7 +141,7 @@ class _Original(_Run):
                 self.pending.setdefault((fusion, self.scene.memory.storage[write]), []).append(
                     write
                 )
-        sweep = Sweep(Inputs(done.original, self.scene.memory), ends=set())
+        sweep = Sweep(Inputs.of(done.original, self.scene.memory), ends=set())
         flows = sweep.flows.items()
         self.cached = {n for n, f in flows if f.reads and not (f.products or f.is_weight)}
         self.precise: dict[Node, Any] = {}

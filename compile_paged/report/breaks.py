@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule
 
-from compile_paged.report.loops import Loop
-from compile_paged.report.records import GraphBreak, Miss, Report
-from compile_paged.torch_compat import InstructionTranslator, ending_break, graph_break_log
+from compile_paged.report.loops import Eager
+from compile_paged.report.records import GraphBreak, Miss
+from compile_paged.torch_compat import ending_break
 
-_LOGGED = re.compile(r"in user code at (.*:\d+)\nGraph Break Reason: (.*)", re.DOTALL)
 _EXPLAINED = re.compile(r"^(.+)\n +Explanation: (.*)", re.MULTILINE)
 _SETTING = "pass `fullgraph=True`, or set `torch._dynamo.config.{} = True`"
 
@@ -43,7 +39,7 @@ _KNOWN = {
         "",
     ),
 }
-_HIDDEN, _CUT = "a graph break leaves this loop to run eagerly", "a graph break cuts it in two"
+_ADDRESS = re.compile(r"<function ([\w.<>]+) at 0x\w+>")
 _UNKNOWN = "move this line out of the compiled function; `TORCH_LOGS=graph_breaks` gives details"
 
 
@@ -54,68 +50,34 @@ class Break:
     advice: str
     setting: str  # advice that is better if it works, which only a trial can tell
     skips_function: bool
-    hides_attention: bool
+    hides: str  # the kind of the code that it leaves to run eagerly, if that uses a cache
 
     def record(self) -> GraphBreak:
         return GraphBreak(self.reason, self.source, self.advice, self.skips_function)
 
-    def hidden(self) -> Miss | None:
-        reason = f"{_HIDDEN}: {self.reason}"
-        return Miss("attention", reason, self.source, self.advice) if self.hides_attention else None
+    def hidden(self) -> Miss:
+        reason = f"a graph break leaves this function to run eagerly: {self.reason}"
+        return Miss(self.hides, reason, self.source, self.advice)
 
     def cut(self, what: str) -> Miss:
-        reason = f"{_CUT}, so the {what} are built in full: {self.reason}"
+        reason = f"a graph break cuts it in two, so the {what} are built in full: {self.reason}"
         return Miss("attention", reason, self.source, self.advice)
 
-    def add_to(self, report: Report) -> None:
-        """A graph knew less of the break that ended it, so its miss is brought up to date."""
-        report.graph_breaks.append(self.record())
-        misses = report.misses
-        for i, miss in reversed(list(enumerate(misses))):
-            if miss.source == self.source and miss.reason.startswith(_HIDDEN):
-                del misses[i]
-            elif miss.source == self.source and miss.reason.startswith(_CUT):
-                misses[i] = dataclasses.replace(miss, advice=self.advice)
-        misses += filter(None, [self.hidden()])
 
-
-def _understood(message: str, source: str, variables: Mapping[str, Any]) -> Break:
+def understood(message: str, source: str, variables: Mapping[str, Any]) -> Break:
+    """`message` is Dynamo's, and `variables` are the arguments of the function that it traces."""
     explained = _EXPLAINED.search(message)
     title = ": ".join(explained.groups()) if explained else message.partition("\n")[0]
     known = next((words for pattern, words in _KNOWN.items() if re.search(pattern, title)), None)
-    reason, advice, setting = known or (title, _UNKNOWN, "")
+    reason, advice, setting = known or (_ADDRESS.sub(r"\1", title), _UNKNOWN, "")
     reason += ", inside a loop" * ("graph break in loop" in message)
-    loop = Loop.around(source)
-    if loop and known:
-        advice = loop.batched(variables)
-    hides = bool(loop and loop.attends_itself)
-    return Break(reason, source, advice, setting, "Skipping the function" in message, hides)
+    skips = "Skipping the function" in message
+    code = Eager.around(source, skips, variables)
+    advice = (known and code and code.batched()) or advice
+    return Break(reason, source, advice, setting, skips, code.kind() if code else "")
 
 
 def ending(gm: GraphModule) -> Break | None:
     """The break that ended this graph, if one did."""
     found = ending_break(gm)
-    return _understood(*found, {}) if found else None
-
-
-@contextlib.contextmanager
-def watching(by_line: dict[str, Break]) -> Iterator[None]:
-    """Collect the breaks under our backend.
-
-    A break in a loop leaves no graph at all, so Dynamo's log is the only witness.
-    """
-    level, wanted = graph_break_log.level, graph_break_log.isEnabledFor(logging.DEBUG)
-
-    def note(record: logging.LogRecord) -> bool:
-        if logged := _LOGGED.search(record.getMessage()):
-            frame: Any = InstructionTranslator.current_tx()
-            if frame.output.compiler_fn.__name__ == "paged":  # the innermost frame comes last
-                by_line[logged[1]] = _understood(logged[2], logged[1], frame.f_locals)
-        return wanted
-
-    with contextlib.ExitStack() as undo:
-        undo.callback(graph_break_log.removeFilter, note)
-        undo.callback(graph_break_log.setLevel, level)
-        graph_break_log.addFilter(note)
-        graph_break_log.setLevel(logging.DEBUG)
-        yield
+    return understood(*found, {}) if found else None

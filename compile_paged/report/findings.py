@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -9,6 +11,7 @@ from torch.fx import Node
 
 from compile_paged import lowering
 from compile_paged.ir.spec import Attention, Step
+from compile_paged.lowering import fallible
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Scratch
@@ -46,8 +49,22 @@ def on_reference(done: Outcome, fusion: Fusion) -> str:
     if not steps or done.target == "reference" or device.type in _OWN_DEVICES:
         return ""
     declined = lowering.choose(steps[0], lowering.resolve(done.target, device), device)[1]
-    reasons = declined or {"triton": lowering.target("triton").unavailable(device)}
-    return "; ".join(f"{name}: {why}" for name, why in reasons.items())
+    reasons = (_unavailable(done, device) | declined).items()
+    return "; ".join(f"{name}: {why}" for name, why in reasons) or f"no target is for {device.type}"
+
+
+def _unavailable(done: Outcome, device: torch.device) -> dict[str, str]:
+    """The targets that `auto` would rather have asked."""
+    asked = lowering.preferred(device) if done.target == "auto" else ()
+    return {name: why or "" for name, why in itertools.takewhile(lambda x: x[1], asked)}
+
+
+def as_it_ran(match: Match) -> Match:
+    """A kernel that fails to build or launch gives way to the next target's."""
+    while found := fallible.failed.get((match.spec, match.target)):
+        declined = match.declined | {match.target: f"its kernel failed ({found[1]})"}
+        match = dataclasses.replace(match, target=found[0], declined=declined)
+    return match
 
 
 def _cautions(done: Outcome, fusion: Fusion) -> tuple[str, ...]:
@@ -102,7 +119,7 @@ def _matches(done: Outcome) -> Iterator[Match]:
                 lines=tuple(sorted(lines, key=place)),
                 description=words.describe(steps, batched=len(parts) > 1),
                 bytes_avoided=None if None in sizes else sum(filter(None, sizes)),
-                declined=done.declined[fusion],
+                declined=_unavailable(done, device_of(fusion)) | done.declined[fusion],
                 unbounded=words.unbounded(steps[0]),
                 cautions=cautions,
                 spec=call.program.steps[main],

@@ -7,6 +7,7 @@ passes its operands' data on. Only misses depend on what it guesses.
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -225,6 +226,8 @@ class Sweep:
         sign = _sign(keys | values)
         if not weights.products:  # the scores are an input, or something else has made them
             keys, values = (self._gathered(flow) for flow in (weights, mixed))
+            if not (keys or values or is_square):
+                keys, values = self._alike(weights, mixed)
             is_cached = bool(keys and values) or _sign(keys | values) is Sign.PAGED
         elif is_square and sign <= Sign.GROWN:
             self.cache_free.add(node)
@@ -238,6 +241,12 @@ class Sweep:
     def _gathered(self, flow: Flow) -> frozenset[Read]:
         reads = (r for r in flow.reads if r.node is not r.source)
         return frozenset(filter(self.inputs.is_context, reads))
+
+    def _alike(self, weights: Flow, mixed: Flow) -> list[frozenset[Read]]:
+        """Dense keys that are scored without a product, as by a distance, and their values."""
+        pairs = itertools.product(weights.reads - mixed.reads, mixed.reads)
+        found = [(k, v) for k, v in pairs if self.inputs.are_keys_and_values(k, v)]
+        return [frozenset(pair[i] for pair in found) for i in range(2)]
 
     def _rank(self, node: Node, scores: Flow) -> None:
         if not (keys := self.keys(scores.products)) or any(s.node is node for s in self.sites[-1:]):

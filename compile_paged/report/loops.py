@@ -1,6 +1,6 @@
-"""A loop over requests that Dynamo could not trace, and the batched code that would replace it.
+"""Code that Dynamo leaves to run eagerly: whether it uses a cache, and its batched form.
 
-There is no graph of such a loop, so this reads its source, and its function's arguments.
+There is no graph of it, so this reads its source, and its function's arguments.
 """
 
 from __future__ import annotations
@@ -18,46 +18,100 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compile_paged.report.reads import is_cache_name
 from compile_paged.report.records import place
 
-_ATTENDS = re.compile(r"softmax|^exp2?$|attention|attend|attn|sdpa")
-_TORCH_ATTENDS = {"softmax", "exp", "exp2", "scaled_dot_product_attention"}
-_CACHED = re.compile(r"cache|pool|page|block|slot|table|past|kv")
+_COMPREHENSIONS = ast.ListComp, ast.GeneratorExp
+_WHOLE_ATTENTIONS = {"scaled_dot_product_attention", "flex_attention"}
+_PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum", "mv", "sum"}
+_HELPER = re.compile(r"attention|attend|attn|sdpa")
+_INDEX_NAME = re.compile(r"table|slot|len|block|page|ind|pos|item|tolist")
 _INDICES = (torch.int32, torch.int64)
 
 
-class Loop:
-    def __init__(self, body: ast.For | ast.While) -> None:
-        self.body = body
-        self.calls = {ast.unparse(call.func).rpartition(".")[2] for call in self._all(ast.Call)}
-        self.attends_itself = bool(self.calls & _TORCH_ATTENDS)  # a helper is compiled apart
+class Eager:
+    def __init__(self, body: ast.AST, loop: ast.AST | None, variables: Mapping[str, Any]) -> None:
+        self.body, self.loop = body, loop
+        self.tensors = dict(self._tensors(variables))
+        self.data = {n: x for n, x in self.tensors.items() if _holds_rows(x)}
+        self.bindings = list(self._bindings())
+        calls = [ast.unparse(call.func).rpartition(".")[2] for call in self._all(ast.Call)]
+        products = len(self._all(ast.MatMult)) + sum(call in _PRODUCTS for call in calls)
+        is_spelled_out = products > 1 and not {"softmax", "exp", "exp2"}.isdisjoint(calls)
+        self.attends = is_spelled_out or not _WHOLE_ATTENTIONS.isdisjoint(calls)
+        self.calls_helper = any(map(_HELPER.search, calls))
+        self.lookups = list(filter(self._is_lookup, self._all(ast.Subscript)))
 
     @classmethod
-    def around(cls, source: str) -> Loop | None:
-        """The outermost loop of its function whose body has this line, if it attends to a cache."""
+    def around(cls, source: str, is_skipped: bool, variables: Mapping[str, Any]) -> Eager | None:
+        """What a break at this line costs. In a loop's body, that is the whole function."""
         function, line = _function_at(*place(source))
-        loops = (x for x in ast.walk(function) if isinstance(x, ast.For | ast.While))
-        found = next(
-            (cls(x) for x in loops if x.body[0].lineno <= line <= (x.end_lineno or 0)), None
-        )
-        return found if found and found._attends_to_a_cache() else None
+        for x in ast.walk(function):
+            if isinstance(x, ast.For | ast.While) and x.body[0].lineno <= line <= _end(x):
+                return cls(function, x, variables)
+            if isinstance(x, _COMPREHENSIONS) and x.elt.lineno <= line <= _end(x.elt):
+                return cls(x, x, variables) if is_skipped else None
+        return cls(function, None, variables) if is_skipped else None
 
-    def _all(self, kind: Any) -> list[Any]:
-        return [node for node in ast.walk(self.body) if isinstance(node, kind)]
+    def kind(self) -> str:
+        """That of the miss, or "" if it is ordinary code. A helper is compiled on its own."""
+        reads = [x for x in self.lookups if isinstance(x.ctx, ast.Load)]
+        is_cached = reads or any(map(self._is_named, self._names(self.body)))
+        if (self.attends and is_cached) or (self.calls_helper and reads):
+            return "attention"
+        return "cache_gather" if reads else "cache_write" * bool(self.lookups)
 
-    def _attends_to_a_cache(self) -> bool:
-        names = " ".join(map(ast.unparse, self._all(ast.Name | ast.Attribute))).lower()
-        return any(map(_ATTENDS.search, self.calls)) and bool(_CACHED.search(names))
+    def _all(self, kind: Any, inside: ast.AST | None = None) -> list[Any]:
+        return [node for node in ast.walk(inside or self.body) if isinstance(node, kind)]
 
-    def batched(self, variables: Mapping[str, Any]) -> str:
-        """Advice in the function's own names. `variables` are its arguments, if they are known."""
-        tensors = dict(self._tensors(variables))
+    def _names(self, node: ast.AST) -> list[str]:
+        return list(map(ast.unparse, self._all(ast.Name | ast.Attribute, node)))
+
+    def _is_named(self, name: str) -> bool:
+        return is_cache_name(name) and (name in self.data or name not in self.tensors)
+
+    def _is_lookup(self, x: ast.Subscript) -> bool:
+        """Whether it indexes a cache by a table, a slot or a length."""
+        indices, bases = self._sources(x.slice), self._sources(_root(x), through=False)
+        known = [self.tensors[n].dtype in _INDICES for n in indices if n in self.tensors]
+        if not (any(known) or any(map(_INDEX_NAME.search, indices))):
+            return False
+        if any(map(self._is_named, bases)):
+            return True
+        same = (y for y in self._all(ast.Subscript) if ast.dump(y.slice) == ast.dump(x.slice))
+        is_shared = len({ast.dump(_root(y)) for y in same} - {ast.dump(_root(x))}) > 1  # q, k, v
+        least = 3 if self.attends else 4
+        most = max((t.numel() for t in self.data.values()), default=0)
+        sizes = (self.data[n] for n in bases if n in self.data)
+        return not is_shared and any(t.ndim >= least and t.numel() == most for t in sizes)
+
+    def batched(self) -> str:
+        """For a loop over requests, advice in the function's own names."""
+        own = {
+            n
+            for target in self._all(ast.For | ast.comprehension, self.loop)
+            for n in self._names(target.target)
+        }
+        inside = self._all(ast.Subscript, self.loop) if self.loop else []
+        each = [x for x in self.lookups if x in inside and own & {*self._sources(x.slice)}]
+        if not each:
+            return ""
+        if not (self.attends or self.calls_helper) and any(
+            isinstance(x.ctx, ast.Store)
+            for x in each
+            if self._is_named(ast.unparse(_root(x))) or len(each) == 1
+        ):
+            cache = ast.unparse(_root(next(x for x in each if isinstance(x.ctx, ast.Store))))
+            return (
+                f"write all tokens at once: `{cache}[slots // page, slots % page] = new`, or with "
+                "`compile_paged.functional.write_kv_cache`, which skips negative slots"
+            )
+        tensors, data = self.tensors, self.data
         tables = [n for n, x in tensors.items() if x.dtype in _INDICES and x.ndim == 2]
         lists = {n: x for n, x in tensors.items() if x.dtype in _INDICES and x.ndim == 1}
         table, lens = next(iter(tables), "table"), next(self._lengths(lists), "lens")
-        rows = (n for x in self._picks(table) for n in self._mentioned(x, lists))
+        rows = (n for x in self._picks(table) for n in self._sources(x) if n in lists)
         table += "".join(f"[{n}]" for n in list(rows)[:1])
-        data = {n: x for n, x in tensors.items() if x.is_floating_point() and x.ndim > 2}
         most = max(map(len, data.values()), default=0)
         pools = [n for n, x in data.items() if len(x) == most]
         if tables and lens in lists and (call := self._call(data, pools, table, lens, lists)):
@@ -65,8 +119,8 @@ class Loop:
                 "attend for all requests at once, with `from compile_paged import functional as "
                 f"paged` and your own scale, window and cap: `paged.{call}`"
             )
-        keys = next(iter(pools), "cache")
-        keys += f"[{table}].flatten(1, 2)" * bool(tables or not pools)
+        keys = ast.unparse(_root(next((x for x in each if isinstance(x.ctx, ast.Load)), each[0])))
+        keys += f"[{table}].flatten(1, 2)" * bool(tables or not tensors)
         return (
             f"attend for all requests at once: score all `n` keys of `{keys}`, "
             f"and fill with -inf where `torch.arange(n) >= {lens}[:, None]`"
@@ -120,19 +174,22 @@ class Loop:
                 if isinstance(x, Tensor) and not isinstance(variables[node.value.id], Tensor):
                     yield ast.unparse(node), x
 
-    def _mentioned(self, node: ast.AST, among: Mapping[str, Any], depth: int = 4) -> Iterator[str]:
-        """Those of `among` from which the loop computes an expression."""
-        for x in ast.walk(node):
-            if isinstance(x, ast.Name | ast.Attribute) and ast.unparse(x) in among:
-                yield ast.unparse(x)
-            elif isinstance(x, ast.Name) and depth:
-                for target, value in self._bindings():
-                    if target == x.id:
-                        yield from self._mentioned(value, among, depth - 1)
+    def _sources(self, node: ast.AST, through: bool = True) -> list[str]:
+        """The names from which an expression is computed, the nearest first.
+
+        Unless `through`, only those that it is another name for, or a part of.
+        """
+        found = self._names(node)
+        for name in found:
+            for value in (value for target, value in self.bindings if target == name):
+                parts = [value] if through else map(_root, getattr(value, "elts", [value]))
+                plain = (x for x in parts if through or isinstance(x, ast.Name | ast.Attribute))
+                found += {n: 0 for x in plain for n in self._names(x) if n not in found}
+        return found
 
     def _bindings(self) -> Iterator[tuple[str, ast.AST]]:
         pending = [(x.targets[0], x.value) for x in self._all(ast.Assign)]
-        pending += [(x.target, x.iter) for x in self._all(ast.For)]
+        pending += [(x.target, x.iter) for x in self._all(ast.For | ast.comprehension)]
         for target, value in pending:
             if isinstance(target, ast.Name):
                 is_count = isinstance(value, ast.Call) and ast.unparse(value.func) == "range"
@@ -145,7 +202,7 @@ class Loop:
         """What ends a slice that starts at zero, or else the only list of integers."""
         for cut in self._all(ast.Slice):
             if cut.upper and not cut.lower:
-                yield from self._mentioned(cut.upper, lists)
+                yield from (n for n in self._sources(cut.upper) if n in lists)
         yield from lists if len(lists) == 1 else ()
 
     def _picks(self, table: str) -> Iterator[ast.AST]:
@@ -153,6 +210,22 @@ class Loop:
         for x in self._all(ast.Subscript):
             if ast.unparse(x.value) == table:
                 yield x.slice.elts[0] if isinstance(x.slice, ast.Tuple) else x.slice
+
+
+def _holds_rows(x: Tensor) -> bool:
+    is_data = x.is_floating_point() or x.dtype in (torch.int8, torch.uint8)
+    return is_data and x.ndim > 2 and not isinstance(x, torch.nn.Parameter)
+
+
+def _root(x: ast.AST) -> ast.AST:
+    """What a chain of subscripts and methods starts from."""
+    while isinstance(x, ast.Subscript) or isinstance(getattr(x, "func", None), ast.Attribute):
+        x = x.value if isinstance(x, ast.Subscript) else x.func.value  # type: ignore[attr-defined]
+    return x
+
+
+def _end(x: ast.stmt | ast.expr) -> int:
+    return x.end_lineno or x.lineno
 
 
 def _function_at(file: str, line: int) -> tuple[ast.AST, int]:

@@ -50,6 +50,8 @@ def _input_name(placeholder: Node) -> str:
     """
     if not (last := _LAST_WORD.search(source_name(placeholder))):
         return placeholder.name
+    if last[1].startswith("___stack"):  # it was on Python's stack at a graph break
+        return "a tensor"
     dtype = getattr(placeholder.meta.get("example_value"), "dtype", None)
     is_index = dtype in (torch.int32, torch.int64)
     return last[1] + "".join(re.findall(r"\[\d+\]", last[2])) * is_index

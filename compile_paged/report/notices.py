@@ -9,25 +9,27 @@ import warnings
 from compile_paged.passes.decline import source_of
 from compile_paged.report import findings, misses
 from compile_paged.report.outcome import Outcome
-from compile_paged.report.records import short
+from compile_paged.report.records import Miss, short
 from compile_paged.torch_compat import trace_log
 
 log = logging.getLogger("compile_paged")
 _warned: set[str] = set()
 
 
+def of_misses(missed: list[Miss]) -> str:
+    first = min(missed, key=lambda m: ("no_grad" not in m.advice, m.kind != "attention"))
+    what = "a whole graph" if first.kind == "graph" else first.kind
+    why = ", since it needs gradients: call it under torch.no_grad()"
+    return (
+        f"backend 'paged' left {what} unfused at {short(first.source)}"
+        f"{why * ('no_grad' in first.advice)}; compile_paged.explain gives reasons and advice"
+    )
+
+
 def warnings_of(done: Outcome) -> list[str]:
     """These name no size or count, so that a function's recompiles give the same lines."""
-    lines = []
     missed = [m for m in misses.worded(done.refusals) if "the backend failed" not in m.reason]
-    if missed:
-        first = min(missed, key=lambda m: ("no_grad" not in m.advice, m.kind != "attention"))
-        what = "a whole graph" if first.kind == "graph" else first.kind
-        why = ", since it needs gradients: call it under torch.no_grad()"
-        lines.append(
-            f"backend 'paged' left {what} unfused at {short(first.source)}"
-            f"{why * ('no_grad' in first.advice)}; compile_paged.explain gives reasons and advice"
-        )
+    lines = [of_misses(missed)] if missed else []
     for fusion in done.fusions:
         if why := findings.on_reference(done, fusion):
             lines.append(

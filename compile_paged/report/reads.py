@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,8 +13,13 @@ from torch.fx import GraphModule, Node
 from compile_paged.passes import nodes
 from compile_paged.passes.memory import Memory
 from compile_paged.report.names import elements, extents
+from compile_paged.torch_compat import source_name
 
 RANKINGS = {"topk", "sort", "argsort", "argmax"}
+_CACHE = re.compile(r"cache(?!d)|pool(?![ei])|pages|past_?k|(k|key|v|value)_past|past_v\b")
+_OTHER = re.compile(
+    r"table|len|pos|ids|ind|num_|size|scale|mask|cos|sin\b|sin_|rope|rot|freq|state"
+)
 
 
 class Sign(IntEnum):
@@ -33,16 +39,15 @@ class Read(NamedTuple):
     node: Node  # where the read is made
 
 
+def is_cache_name(name: str) -> bool:
+    """Not that of a table, a length, a scale, rotary angles or a recurrent state."""
+    return bool(_CACHE.search(name.lower()) and not _OTHER.search(name.lower()))
+
+
 class Inputs:
-    def __init__(self, original: GraphModule, memory: Memory) -> None:
-        self.memory = memory
-        theirs = original.graph.find_nodes(op="placeholder")
-        self._parameters = {
-            ours
-            for node, ours in zip(theirs, memory.position, strict=False)
-            if isinstance(node.meta.get("example_value"), torch.nn.Parameter)
-            or ours.meta.get("is_parameter")
-        }
+    def __init__(self, memory: Memory, parameters: set[Node], named: set[Node]) -> None:
+        self.memory, self._parameters = memory, parameters
+        self.named = named  # the inputs that the user calls caches
         self.given: set[Node] = set()  # computed from an input
         self._ranked: set[Node] = set()  # indices that come from a ranking
         for node in memory.position:
@@ -52,6 +57,29 @@ class Inputs:
             inherits = is_index(node) and not self._ranked.isdisjoint(above)
             if inherits or nodes.name(node) in RANKINGS:
                 self._ranked.add(node)
+
+    @classmethod
+    def of(cls, original: GraphModule, memory: Memory) -> Inputs:
+        """`memory` is that of the trace of `original`."""
+        given = dict(
+            zip(memory.position, original.graph.find_nodes(op="placeholder"), strict=False)
+        )
+        parameters = {
+            ours
+            for ours, theirs in given.items()
+            if isinstance(theirs.meta.get("example_value"), torch.nn.Parameter)
+            or ours.meta.get("is_parameter")
+        }
+        named = {ours for ours, theirs in given.items() if is_cache_name(source_name(theirs))}
+        return cls(memory, parameters, named - parameters)
+
+    def inside(self, call: Node, body: GraphModule) -> Inputs:
+        """Those of a branch or a loop's body, which are the last operands of its call."""
+        inner = filter(nodes.is_tensor, reversed(body.graph.find_nodes(op="placeholder")))
+        outer = (self.memory.storage[x] for x in reversed(nodes.operands(call)))
+        given = dict(zip(inner, outer, strict=False))
+        kinds = ({x for x in given if given[x] in kind} for kind in (self._parameters, self.named))
+        return Inputs(Memory(body.graph), *kinds)
 
     def rank(self, node: Node) -> int:
         return self.memory.rank(self.memory.storage[node])
@@ -110,6 +138,14 @@ class Inputs:
         width = extents(read.source)[-1] or 0
         return read.sign >= Sign.INDEXED and self.rank(read.source) > 2 and width > 2
 
+    def is_cache(self, source: Node) -> bool:
+        """Whether it is one whatever is done with it: by its name, or since rows are put in it."""
+        is_put = any(nodes.name(w) in nodes.INDEXED for w in self.memory.writes(source))
+        is_told = (
+            self.rank(source) > 2 if source in self.named else is_put and self.rank(source) > 3
+        )
+        return is_told and bool(self.read(source))
+
     def strongest(self, reads: frozenset[Read]) -> Read:
         """Of keys and their scales, the keys."""
         return max(reads, key=lambda r: (r.sign, elements(r.node), self.memory.when(r.node)))
@@ -126,10 +162,13 @@ def _takes_pages(gather: Node, indices: list[Node]) -> bool:
     if len(source) < 3 or source[-1] != shape[-1]:
         return False
     is_table = nodes.name(gather) != "gather" and any(nodes.value(x).ndim > 1 for x in indices)
-    if is_table and len(source) > 3:
-        return True
+    return (is_table and len(source) > 3) or joins_pages(gather)
+
+
+def joins_pages(gather: Node) -> bool:
+    source, shape = extents(nodes.operands(gather)[0]), extents(gather)
     row, views = source[2:], [extents(u) for u in gather.users if nodes.name(u) == "view"]
-    if None in shape or shape[1 - len(source) :] != source[1:]:
+    if not row or None in shape or shape[1 - len(source) :] != source[1:]:
         return False
     tokens = math.prod(shape[-len(source) : -len(row)])  # type: ignore[arg-type]
     return any(len(v) < len(shape) and v[-len(row) - 1 :] == [tokens, *row] for v in views)

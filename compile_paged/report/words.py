@@ -18,6 +18,8 @@ from compile_paged.report.names import Names, extents, is_view, traced
 from compile_paged.report.records import plural
 
 _MOST_NAMES, _MOST_TERMS = 4, 8
+_LINEAR = {"cast", "add", "sub", "mul", "neg", "abs", "where"}
+_NO_LIMIT = 2**30
 
 
 class Words:
@@ -64,7 +66,9 @@ class Words:
             yield f"MLA {plural(kv_heads * group, 'head')}, latent {'+'.join(widths)}"
         else:
             style = "MHA" if group == 1 else "MQA" if kv_heads == 1 else "GQA"
-            yield f"{style} {kv_heads * group}/{kv_heads}"
+            data = _data(step.dots[0].k, step.dots[0].axis)
+            is_merged = kv_heads * group == 1 and data and len(_shape(data)) < 4  # with requests
+            yield style if is_merged else f"{style} {kv_heads * group}/{kv_heads}"
             value = [self._number(step.feature.extent)] if step.feature else widths
             yield f"head {'+'.join(widths)}" + (f" (values {value[0]})" if value != widths else "")
         yield from self._keys(step, step.score)
@@ -128,9 +132,25 @@ class Words:
             return 1
         return min(self._count(own), _shape(k)[inner] or 1)
 
+    def _unclamped(self, e: Expr, step: Tiled) -> Expr:
+        """Without what merely keeps it, or a part of it, between zero and the number of keys."""
+        keys = self.sizes.traced(step.key.extent)
+
+        def is_loose(x: Expr, is_part: bool) -> bool:
+            if x.op not in ("min", "max") or x.args[0].static == x.args[1].static:
+                return False
+            limit = self.sizes.traced(x.args[x.args[1].static])
+            if is_part:
+                return abs(limit) >= _NO_LIMIT
+            return not limit < keys if x.op == "min" else limit <= 0
+
+        while parts := [x for x in walk(e) if is_loose(x, x is not e)]:
+            e = scalar.substitute(e, {parts[0]: parts[0].args[parts[0].args[0].static]})
+        return e
+
     def _is_causal(self, step: Tiled, hi: Expr) -> bool:
         """Whether the last key that a query sees is itself, taken as the last of its request."""
-        if (hi := _unclamped(hi)).op == "min":
+        if (hi := self._unclamped(hi, step)).op == "min":
             return any(self._is_causal(step, x) for x in hi.args)
         if hi.op == "where":  # one arm may be for padding
             return all(self._is_causal(step, x) for x in hi.args[1:] if x is not ZERO)
@@ -163,11 +183,14 @@ class Words:
             picks = find("index", dot.k)
             if not any(step.key in e.free for e in picks) and not find("div", dot.k):
                 yield "one page or cache row a request" if picks else "dense cache"
-        window = algebra.sub(_unclamped(step.hi), _unclamped(step.lo))
+        window = algebra.sub(self._unclamped(step.hi, step), self._unclamped(step.lo, step))
         if step.lo is not ZERO and window.static and not _is_scanned(step):
             is_last = not depends(step.hi, step.rows) or self._is_causal(step, step.hi)
             yield f"{'window' if is_last else 'band of'} {self._number(window)}"
-        if (data := _data(dot.k, dot.axis)) and data.dtype.itemsize == 1:
+        words = (x for x in find("load", dot.k) if x.is_int and {step.key, dot.axis} <= x.free)
+        if packed := next((x for x in words if _is_unpacked(x, dot.k)), None):
+            yield f"packed in {_format(packed.dtype)}"
+        elif (data := _data(dot.k, dot.axis)) and data.dtype.itemsize == 1:
             products = [e for e in _floats(dot.k, *scores) if e.op in ("mul", "truediv")]
             factors = [x for e in products if not depends(e, _rows(step)) for x in e.args]
             scales = [x for x in find("load", *factors) if x is not data and _is_scale(x)]
@@ -179,11 +202,13 @@ class Words:
         if step.lo is ZERO and step.hi is step.key.extent:
             return "reads all keys" if step.live is TRUE else "reads the keys that the mask keeps"
         keys = "keys" if step.live is TRUE else "the keys that the mask keeps,"
-        lo, hi = (_unclamped(e) for e in (step.lo, step.hi))
+        lo, hi = (self._unclamped(e, step) for e in (step.lo, step.hi))
         if _is_short_sum(lo) and _is_short_sum(hi):
             return f"reads {keys} [{self._bound(lo, step)}, {self._bound(hi, step)})"
         is_causal = self._is_causal(step, step.hi)
         end = "each query's own position" if is_causal else self._bound(hi, step)
+        if end == self._bound(lo, step):
+            return f"reads {keys} {end.replace('a bound', 'between bounds')}"
         start = "" if lo is ZERO else f"from {self._bound(lo, step)} "
         return f"reads {keys} {start}up to {end}"
 
@@ -289,13 +314,10 @@ def _dequantises(store: Store) -> bool:
     return store.dtype.itemsize > 1 and any(x.dtype.itemsize == 1 and x.is_float for x in loads)
 
 
-def _unclamped(e: Expr) -> Expr:
-    """Without what merely keeps it between zero and the number of keys."""
-    while e.op in ("min", "max") and e.args[0].static != e.args[1].static:
-        if e.op == "max" and ZERO not in e.args:
-            break
-        e = e.args[e.args[0].static]
-    return e
+def _is_unpacked(load: Expr, operand: Expr) -> bool:
+    """Whether bits are cut out of it."""
+    cuts = (e for e in walk(operand) if e.op in ("shr", "div", "mod", "bitand"))
+    return any(load in walk(_without_loads(e, but=load)) for e in cuts)
 
 
 def _is_short_sum(e: Expr) -> bool:
@@ -326,18 +348,30 @@ def _is_block_list(step: Tiled) -> bool:
 
 def _modifiers(step: Attention) -> Iterator[str]:
     arithmetic = _floats(step.score)
-    if caps := [e for e in arithmetic if e.op == "tanh"]:
-        factors = (x for e in arithmetic if e.op == "mul" and caps[0] in e.args for x in e.args)
+    if cap := next((e for e in arithmetic if e.op == "tanh" and _is_term(e, arithmetic)), None):
+        factors = (x for e in arithmetic if e.op == "mul" and cap in e.args for x in e.args)
         yield "soft cap" + "".join(f" {formula(x)}" for x in factors if x.op == "const")
     distances = (e for e in arithmetic if e.op == "cast" and e.args[0].is_int)
-    if any(step.key in _without_loads(e).free for e in distances):
-        yield "ALiBi"
+    if bias := next((e for e in distances if step.key in _without_loads(e).free), None):
+        steps = (e for e in walk(_without_loads(bias)) if e.op in ("div", "mod"))
+        is_straight = _is_term(bias, arithmetic) and not any(step.key in e.free for e in steps)
+        yield "ALiBi" if is_straight else "scores that depend on position"
     results = [store.value for store in step.outputs]
     extras = [x.args[0].attr for x in find("load", *find("exp", *results))]
     if any(isinstance(x, Ref) and _is_learned(x.base) for x in extras):
         yield "sinks"
     if find("log", *results):
         yield "log-sum-exp"
+
+
+def _is_term(part: Expr, arithmetic: list[Expr]) -> bool:
+    """Whether the score is some multiple of it, plus other things."""
+    above = (e for e in arithmetic if e is not part and part in walk(e))
+    return all(
+        e.op in _LINEAR
+        and not (e.op == "mul" and all(part in walk(x) or find("slot", x) for x in e.args))
+        for e in above
+    )
 
 
 def _is_learned(node: Node) -> bool:
@@ -347,5 +381,7 @@ def _is_learned(node: Node) -> bool:
     return node.op != "call_function" and sum(n != 1 for n in extents(node)) < 2
 
 
-def _without_loads(e: Expr) -> Expr:
-    return scalar.substitute(e, {x: slot(f"x{i}", x.dtype) for i, x in enumerate(find("load", e))})
+def _without_loads(e: Expr, but: Expr | None = None) -> Expr:
+    return scalar.substitute(
+        e, {x: x if x is but else slot(f"x{i}", x.dtype) for i, x in enumerate(find("load", e))}
+    )

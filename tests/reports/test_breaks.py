@@ -45,7 +45,16 @@ def dense_after_the_softmax(q, k_cache, v_cache, table, lens):
     return weights @ v_cache[:3].transpose(1, 2)
 
 
-@pytest.mark.parametrize("fn", [after_the_gather, after_the_scores, dense_after_the_softmax])
+def after_growing(q, k_cache, v_cache, table, lens):
+    k = torch.cat([k_cache[:3].transpose(1, 2), q * 2], 2)
+    scores = q @ k.mT
+    print(end="")  # here
+    return scores.softmax(-1) @ k
+
+
+@pytest.mark.parametrize(
+    "fn", [after_the_gather, after_the_scores, dense_after_the_softmax, after_growing]
+)
 def test_an_attention_cut_in_two_is_a_miss_and_strict_raises(fn):
     miss = explain(fn, *batch()).misses[0]
     assert (miss.kind, miss.source) == ("attention", marked_line(fn)) and "cuts it" in miss.reason
@@ -128,13 +137,92 @@ def test_a_loop_that_cannot_be_traced_is_shown_its_batched_form(loop, inputs):
     compile_paged.assert_fuses(batched, options=REFERENCE, attention=1)(*args)
 
 
-def test_a_loop_over_sequences_with_no_cache_is_no_miss():
-    def by_sequence(q, k, v, starts):
-        results = []
-        for i in range(len(starts) - 1):
-            part = slice(starts[i].item(), starts[i + 1].item())
-            results.append((q[part] @ k[part].T).softmax(-1) @ v[part])
-        return torch.cat(results)
+def short_names(a, b, c, d, e):
+    results = []
+    for i in range(len(a)):
+        if e[i] > 0:  # here
+            x, y = (z[d[i]].flatten(0, 1)[: e[i]].transpose(0, 1) for z in (b, c))
+            results.append((a[i] @ x.mT).softmax(-1) @ y)
+    return torch.stack(results)
 
-    report = explain(by_sequence, *torch.randn(3, 9, DIM), torch.tensor([0, 4, 9]))
+
+def checks_first(q, k_cache, v_cache, table, lens):
+    for length in lens:
+        if length < 0:  # here
+            raise ValueError
+    k, v = (cache[table].flatten(1, 2).transpose(1, 2) for cache in (k_cache, v_cache))
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def writes_by_token(q, k_cache, v_cache, table, lens):
+    for i in range(len(q)):
+        if lens[i] > 0:  # here
+            k_cache[table[i, lens[i] // 16], lens[i] % 16] = q[i, :, 0]
+
+
+@pytest.mark.parametrize(
+    "fn, kind, advice",
+    [
+        (short_names, "attention", "paged.KVCache(b, c), d, e)"),
+        (checks_first, "attention", "outside the compiled function"),
+        (writes_by_token, "cache_write", "`k_cache[slots // page, slots % page] = new`"),
+    ],
+)
+def test_a_function_that_leaves_no_graph_is_a_miss_warns_and_raises(fn, kind, advice):
+    (miss,) = explain(fn, *batch()).misses
+    assert (miss.kind, miss.source) == (kind, marked_line(fn)) and advice in miss.advice
+    args = batch()
+    before = args[1].clone()
+    with pytest.raises(BackendCompilerFailed, match="run eagerly") as caught:
+        torch.compile(fn, backend="paged", options=REFERENCE | {"strict": True})(*args)
+    assert isinstance(caught.value.inner_exception, compile_paged.NotFusedError)
+    assert torch.equal(args[1], before)
+    torch.compiler.reset()
+    with pytest.warns(UserWarning, match=f"left {kind} unfused.*explain"):
+        torch.compile(fn, backend="paged", options=REFERENCE)(*args)
+
+
+def by_sequence(q, k, v, starts):
+    results = []
+    for i in range(len(starts) - 1):
+        part = slice(starts[i].item(), starts[i + 1].item())
+        results.append(
+            torch.einsum("qhd,khd->hqk", q[part], k[part]).softmax(-1) @ v[part].transpose(0, 1)
+        )
+    return torch.cat(results, 1)
+
+
+def by_expert(x, experts, chosen):
+    out = torch.zeros_like(x)
+    for n in range(len(experts)):
+        token, slots = torch.where(chosen == n)
+        out.index_add_(
+            0, token, (x[token] * slots[:, None] @ experts[n]).softmax(-1) @ experts[n].T
+        )
+    return out
+
+
+def by_block(x, blocks):
+    for block in blocks:
+        if x.isnan().any():
+            raise ValueError
+        x = (x @ block @ x.mT).softmax(-1) @ x
+    return x
+
+
+@pytest.mark.parametrize(
+    "fn, args",
+    [
+        (by_sequence, (*torch.randn(3, 9, HEADS, DIM), torch.tensor([0, 4, 9]))),
+        (by_expert, (torch.randn(6, DIM), torch.randn(4, DIM, DIM), torch.randint(4, (6, 2)))),
+        (by_block, (torch.randn(2, 7, DIM), torch.randn(2, DIM, DIM))),
+    ],
+)
+def test_a_loop_with_no_cache_is_no_miss(fn, args):
+    report = explain(fn, *args)
     assert report.graph_breaks and not report.misses
+
+
+def test_other_backends_are_left_alone(recwarn):
+    torch.compile(short_names, backend="eager")(*batch())
+    assert not [w for w in recwarn if "paged" in str(w.message)]

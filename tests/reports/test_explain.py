@@ -70,6 +70,21 @@ def test_a_target_that_declines_is_listed(monkeypatch):
     assert "cpu declined" in str(report) and "it is too wide" in str(report)
 
 
+def test_a_target_that_cannot_run_is_listed(monkeypatch):
+    monkeypatch.setattr(lowering.target("cpu"), "unavailable", lambda _: "no compiler")
+    with pytest.warns(UserWarning, match="no compiler"):
+        (match,) = compile_paged.explain(attend)(*batch()).matches
+    assert (match.target, match.declined) == ("reference", {"cpu": "no compiler"})
+
+
+def test_a_kernel_that_fails_is_reported_on_the_target_that_ran(monkeypatch):
+    monkeypatch.setattr(lowering.target("cpu"), "build", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match="turns to target 'reference'"):
+        report = compile_paged.explain(attend)(*batch(dim=13))  # no other test's size
+    (match,) = report.matches
+    assert match.target == "reference" and "ZeroDivisionError" in match.declined["cpu"]
+
+
 @pytest.mark.parametrize("width, words", [(5, "whole width"), (20, "scanned")])
 def test_a_mask_with_no_bound_is_listed(width, words):
     def opaque(q, k_cache, v_cache, table, dead):
@@ -189,7 +204,7 @@ def test_what_cannot_be_explained_is_a_clear_error():
     [
         ({"strcit": True}, "the nearest is 'strict'"),
         ({"max_autotun": True}, "the nearest is 'max_autotune'"),
-        ({"target": "cuda"}, "unknown target 'cuda'; choose from auto, triton"),
+        ({"target": "tpu"}, "unknown target 'tpu'; choose from auto, "),
         ({"verify": "yes"}, "'verify' must be True or False"),
         ({"dump_dir": True}, "'dump_dir' must be a path"),
         ({"workspace_mib": 0}, "'workspace_mib' must be a positive integer"),

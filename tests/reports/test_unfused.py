@@ -95,6 +95,40 @@ def one_hot_pages(q, k_cache, v_cache, table, lens):
     return masked(q @ k.mT, lens).softmax(-1) @ v
 
 
+def in_a_branch(q, k_cache, v_cache, table, lens):
+    def taken(q, k_cache, v_cache):
+        return (q @ pages(k_cache, table).mT).softmax(-1) @ pages(v_cache, table)  # here
+
+    return torch.cond(lens.max() > 0, taken, lambda q, *_: q.clone(), (q, k_cache, v_cache))
+
+
+def dense_distances(q, k, v):
+    scores = (q - k).square().sum(-1)  # here
+    return (-scores[:, :, None]).softmax(-1) @ v
+
+
+def votes(q, k, v):
+    return (q @ k.mT).softmax(-1).sum(1)  # here
+
+
+def normalised_latents(q, latent_cache, up):
+    rows = F.layer_norm(latent_cache, (16,))  # here
+    k = (rows @ up).unflatten(-1, (HEADS, DIM)).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, k)
+
+
+def one_hot_write(k_cache, new, position):
+    return k_cache + F.one_hot(position, 24)[:, None, :, None] * new  # here
+
+
+def flat_copy(k, new, slots):
+    return k.index_copy(0, slots, new)  # here
+
+
+def ints(high, *shape):
+    return torch.randint(high, shape)
+
+
 def words():
     q, _, v = dense()
     return q, torch.randint(2**31 - 1, (2, HEADS, 24, DIM // 8), dtype=torch.int32), v
@@ -112,6 +146,18 @@ OVERLOOKED = {
     ragged_cat: ("cache_gather", lambda: (torch.randn(3, 24, HEADS, DIM), [5, 9, 2])),
     distances: ("attention", batch),
     one_hot_pages: ("attention", batch),
+    in_a_branch: ("attention", batch),
+    dense_distances: ("attention", lambda: [x.clone() for x in dense()]),
+    votes: ("attention", lambda: [x.clone() for x in dense()]),
+    normalised_latents: ("attention", randoms((2, HEADS, 1, DIM), (2, 24, 16), (16, HEADS * DIM))),
+    one_hot_write: (
+        "cache_write",
+        lambda: [*randoms((2, HEADS, 24, DIM), (2, HEADS, 1, DIM))(), ints(24, 2)],
+    ),
+    flat_copy: (
+        "cache_write",
+        lambda: [*randoms((24, HEADS, DIM), (2, HEADS, DIM))(), torch.tensor([7, 2])],
+    ),
 }
 
 
@@ -185,8 +231,20 @@ def shuffled(images, order):
     return (images + images[order]) / 2
 
 
-def ints(high, *shape):
-    return torch.randint(high, shape)
+def kept_patches(x, kept):
+    return x.gather(1, kept[..., None].expand(-1, -1, DIM))
+
+
+def fused_gate_and_up(x, chosen, experts):
+    return torch.einsum("td,tkgdi->tkgi", x, experts[chosen]).prod(2)
+
+
+def rotation_matrices(x, table, positions):
+    return (x.unflatten(-1, (-1, 1, 2)) * table[positions]).sum(-1)
+
+
+def cached_angles(x, cos_cache, start):
+    return x * cos_cache[:, start : start + 7]
 
 
 ORDINARY = {
@@ -210,6 +268,10 @@ ORDINARY = {
         ints(13, 7, 7),
     ],
     recurrent_state: lambda: [*randoms(*[(2, HEADS, DIM)] * 3, (5, HEADS, DIM, DIM))(), ints(5, 2)],
+    kept_patches: lambda: [torch.randn(2, 30, DIM), ints(30, 2, 10)],
+    fused_gate_and_up: lambda: [torch.randn(6, DIM), ints(8, 6, 2), torch.randn(8, 2, DIM, 48)],
+    rotation_matrices: lambda: [*randoms((2, 7, DIM), (50, DIM // 2, 2, 2))(), ints(50, 2, 7)],
+    cached_angles: lambda: [*randoms((2, 7, DIM), (1, 9, DIM))(), 1],
     shuffled: lambda: [torch.randn(4, 3, 8, 8), ints(4, 4)],
 }
 

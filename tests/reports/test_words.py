@@ -4,8 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from corpus.run import load
 from harness import fused
+from samples import DIM, HEADS, batch, masked, pages
 
 DESCRIPTIONS = {
     "attention/alibi": "GQA 8/4, head 32, page 16, ALiBi; reads keys [0, seq_lens)",
@@ -36,3 +38,60 @@ def test_description(name):
     with torch.no_grad():
         compiled(*case.inputs(1, torch.device("cpu"), torch.float32))
     assert DESCRIPTIONS[name] in report.matches[0].description
+
+
+def described(fn, *args):
+    compiled, report = fused(fn, target="reference", fullgraph=True)
+    with torch.no_grad():
+        compiled(*args)
+    (match,) = report.matches
+    return match.description
+
+
+LOOKALIKES = {  # a change to the scores, what is true of it, and what is not
+    "parity": (lambda s, n, last: s + n % 2, "depend on position", "ALiBi"),
+    "by_position": (lambda s, n, last: s * n, "depend on position", "ALiBi"),
+    "gelu": (lambda s, n, last: F.gelu(s, approximate="tanh"), "page 16;", "soft cap"),
+    "first_32": (lambda s, n, last: s.masked_fill(n >= 32, -torch.inf), "a bound", "[0, lens)"),
+    "chunk": (
+        lambda s, n, last: s.masked_fill(n // 16 != last // 16, -torch.inf),
+        "reads keys between bounds set by lens",
+        "//",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_nothing_is_called_what_it_only_resembles(name):
+    change, true, false = LOOKALIKES[name]
+
+    def fn(q, k_cache, v_cache, table, lens):
+        scores = change(
+            q @ pages(k_cache, table).mT, torch.arange(80), lens[:, None, None, None] - 1
+        )
+        return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
+
+    description = described(fn, *batch())
+    assert true in description and false not in description
+
+
+def test_folded_groups_under_a_two_way_mask():
+    def fn(q, k, v, start):
+        near = (torch.arange(48) - start - torch.arange(3)[:, None]).abs() < 5
+        k, v = (x.repeat_interleave(2, 1).flatten(0, 1) for x in (k, v))
+        return torch.bmm(q.flatten(0, 1), k.mT).where(near, -torch.inf).softmax(-1) @ v
+
+    k, v = (torch.randn(4, 2, 48, DIM) for _ in range(2))
+    description = described(fn, torch.randn(4, 4, 3, DIM), k, v, torch.tensor(20))
+    assert "GQA 4/2" in description and "3 queries" in description
+    assert "causal" not in description and "where" not in description
+
+
+def test_packed_keys():
+    def fn(q, words, v):
+        codes = (words[..., None] >> torch.arange(0, 32, 4)) & 15
+        return (q @ codes.flatten(-2).float().mT).softmax(-1) @ v
+
+    words = torch.randint(2**30, (2, HEADS, 24, DIM // 8), dtype=torch.int32)
+    q, v = torch.randn(2, HEADS, 1, DIM), torch.randn(2, HEADS, 24, DIM)
+    assert "packed in int32" in described(fn, q, words, v)
