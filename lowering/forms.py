@@ -14,6 +14,7 @@ from sympy.logic.boolalg import BooleanAtom
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr, const, depends, find
+from compile_paged.ir.operations import Op
 
 P = TypeVar("P")
 T = TypeVar("T", bound=spec.Tiled)
@@ -33,7 +34,7 @@ def at(part: P, variable: Expr, point: int) -> P:
 
 def members(part: P) -> Iterator[P]:
     """Undo the batching of requests or layers: a `pick` of buffers is no tensor operation."""
-    member = next((v for e in find("pick", *spec.expressions(part)) for v in e.args[0].free), None)
+    member = next((v for e in find(Op.PICK, *spec.expressions(part)) for v in e.args[0].free), None)
     if member is None:
         yield part
         return
@@ -43,9 +44,9 @@ def members(part: P) -> Iterator[P]:
 
 def page_size(step: spec.Tiled) -> int | None:
     """The least constant that divides the key on its way to a table."""
-    divisions = find("div", *(dot.k for dot in step.dots))
+    divisions = find(Op.DIV, *(dot.k for dot in step.dots))
     divisors = (e.args[1] for e in divisions if e.args[0] is step.key)
-    return min((d.attr for d in divisors if d.op == "const"), default=None)
+    return min((d.attr for d in divisors if d.op == Op.CONST), default=None)
 
 
 def without_runs(step: T) -> T:
@@ -88,14 +89,14 @@ def _over_reals(e: Expr, slots: Mapping[Expr, sympy.Basic]) -> sympy.Basic:
     """`e` for SymPy. What it is not told the meaning of is equal only to itself."""
     if e in slots:
         return slots[e]
-    if e.op == "const" and e.is_float and e.attr == e.attr:
+    if e.op == Op.CONST and e.is_float and e.attr == e.attr:
         return sympy.Rational(e.attr) if math.isfinite(e.attr) else sympy.sympify(e.attr)
     if not depends(e, slots):
         return sympy.Symbol(f"x{id(e)}", real=True)
     args = [_over_reals(a, slots) for a in e.args]
-    if e.op == "max" and e.args[1] is const(_LOWEST):  # which every finite float32 reaches
+    if e.op == Op.MAX and e.args[1] is const(_LOWEST):  # which every finite float32 reaches
         return args[0]
-    if e.op == "where" and isinstance(args[0], BooleanAtom):
+    if e.op == Op.WHERE and isinstance(args[0], BooleanAtom):
         return args[1] if args[0] else args[2]
     value = _REAL[e.op](*args) if e.op in _REAL else None
     if isinstance(value, (sympy.Expr, BooleanAtom)):
@@ -107,12 +108,12 @@ def factor(e: Expr, term: Expr) -> Expr | None:
     """The f for which `e` is `f * term`, up to rounding. It reads none of `term`'s slots."""
     if e is term:
         return scalar.F1
-    if e.op == "neg":
+    if e.op == Op.NEG:
         inner = factor(e.args[0], term)
-        return inner and scalar.floating("neg", inner)
-    if e.op not in ("mul", "truediv"):
+        return inner and scalar.floating(Op.NEG, inner)
+    if e.op not in (Op.MUL, Op.TRUEDIV):
         return None
-    for own, other in (e.args, e.args[::-1])[: 2 if e.op == "mul" else 1]:
-        if (inner := factor(own, term)) and not depends(other, find("slot", term)):
+    for own, other in (e.args, e.args[::-1])[: 2 if e.op == Op.MUL else 1]:
+        if (inner := factor(own, term)) and not depends(other, find(Op.SLOT, term)):
             return scalar.floating(e.op, inner, other)
     return None

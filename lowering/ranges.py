@@ -6,6 +6,7 @@ import torch
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import INT, Expr, make, size
+from compile_paged.ir.operations import Op
 
 LIMIT = 1 << 30
 """Sizes and extents stay below this in a kernel that is not `wide`."""
@@ -26,10 +27,10 @@ def kind(e: Expr, wide: bool) -> torch.dtype:
 def _capped(e: Expr) -> Expr:
     """A stand-in for `e` whose sizes and vars are known to lie within the limit."""
     if "capped" not in e.memo:
-        if e.op in ("size", "var"):
+        if e.op in (Op.SIZE, Op.VAR):
             low, high = algebra.interval(e)
             e.memo["capped"] = size(e, int(max(low, 1 - LIMIT)), int(min(high, LIMIT - 1)))
-        elif e.is_int and e.op != "load" and e.args:
+        elif e.is_int and e.op != Op.LOAD and e.args:
             e.memo["capped"] = make(e.op, e.dtype, tuple(map(_capped, e.args)), e.attr)
         else:
             return e

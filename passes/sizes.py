@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, guard_scalar, st
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, size, walk
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.torch_compat import FloorDiv
@@ -149,7 +150,7 @@ class Sizes:
             return _OPERATIONS[kind](*args)
         if kind in _DIVISIONS and algebra.nonnegative(args[1]):
             return algebra.divide(*args)[_DIVISIONS[kind]]
-        if kind in ("Pow", "PowByNatural") and args[1].op == "const" and args[1].attr >= 0:
+        if kind in ("Pow", "PowByNatural") and args[1].op == Op.CONST and args[1].attr >= 0:
             return algebra.mul(*[args[0]] * args[1].attr)
         if any(self.hint(s) is None for s in x.free_symbols):
             raise Decline(f"the size {x} is not a polynomial")
@@ -179,12 +180,12 @@ class Sizes:
             raise _Again
 
     def _backed(self, expressions: Iterable[Expr]) -> set[sympy.Symbol]:
-        symbols = (e.attr[0] for e in find("size", *expressions))
+        symbols = (e.attr[0] for e in find(Op.SIZE, *expressions))
         return {s for s in symbols if self.hint(s) is not None}
 
     def require_constant(self, *extents: Expr) -> None:
         self._fix(self._backed(extents))
-        if any(e.op != "const" for e in extents):
+        if any(e.op != Op.CONST for e in extents):
             raise Decline("a head size depends on the contents of a tensor")
 
     def prefer_constant(self, *extents: Expr) -> None:
@@ -197,9 +198,9 @@ class Sizes:
         A symbol that looks like a batch size is fixed only if it also sizes one of the `caches`:
         equal sizes share a symbol.
         """
-        divisions = [e for e in walk(*expressions) if e.op in ("div", "mod")]
+        divisions = [e for e in walk(*expressions) if e.op in (Op.DIV, Op.MOD)]
         symbols = self._backed(
-            e if e.static and e.args[1].op != "const" else e.args[1] for e in divisions
+            e if e.static and e.args[1].op != Op.CONST else e.args[1] for e in divisions
         )
         self._fix(symbols - (self._varying - self._shared))
         self._fix(symbols & self._backed(e for cache in caches for e in self.shape(cache)[1:]))
@@ -221,13 +222,13 @@ class Sizes:
         """A rule for `scalar.transform` that applies what was fixed after `e` was lifted."""
         return (
             const(int(self.fixed[e.attr[0]]))
-            if e.op == "size" and e.attr[0] in self.fixed
+            if e.op == Op.SIZE and e.attr[0] in self.fixed
             else None
         )
 
     def traced(self, e: Expr) -> float:
         """The value of a static expression in the traced call; NaN if it depends on tensor data."""
-        hints = {x.attr[0]: self.hint(x.attr[0]) for x in find("size", e)}
+        hints = {x.attr[0]: self.hint(x.attr[0]) for x in find(Op.SIZE, e)}
         if None in hints.values():
             return math.nan
         return scalar.evaluate(e, {s: int(v) for s, v in hints.items()})

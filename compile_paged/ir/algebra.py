@@ -27,9 +27,9 @@ def lift(x: Expr | int) -> Expr:
 
 def terms(e: Expr) -> Poly:
     """`e` as coefficients of products of atoms; the constant is under `()`."""
-    if e.op == "const":
+    if e.op == Op.CONST:
         return {(): e.attr} if e.attr else {}
-    if e.op != "sum":
+    if e.op != Op.SUM:
         return {_factors(e): 1}
     coefficients, constant = e.attr
     poly = {_factors(t): c for t, c in zip(e.args, coefficients, strict=True)}
@@ -37,7 +37,7 @@ def terms(e: Expr) -> Poly:
 
 
 def _factors(e: Expr) -> Monomial:
-    return e.args if e.op == "prod" else (e,)
+    return e.args if e.op == Op.PROD else (e,)
 
 
 def _sorted(atoms: Iterable[Expr]) -> Monomial:
@@ -46,13 +46,15 @@ def _sorted(atoms: Iterable[Expr]) -> Monomial:
 
 def from_terms(poly: Poly) -> Expr:
     constant = poly.get((), 0)
-    parts = [(m[0] if len(m) == 1 else make("prod", INT, m), c) for m, c in poly.items() if m and c]
+    parts = [
+        (m[0] if len(m) == 1 else make(Op.PROD, INT, m), c) for m, c in poly.items() if m and c
+    ]
     if not parts:
         return lift(constant)
     if len(parts) == 1 and parts[0][1] == 1 and not constant:
         return parts[0][0]
     parts.sort(key=lambda part: part[0].order)
-    return make("sum", INT, tuple(t for t, _ in parts), (tuple(c for _, c in parts), constant))
+    return make(Op.SUM, INT, tuple(t for t, _ in parts), (tuple(c for _, c in parts), constant))
 
 
 def _plus(a: Poly, b: Poly, sign: int = 1) -> Poly:
@@ -98,7 +100,7 @@ def dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
 
 def _rejoin(poly: Poly) -> Poly:
     """d*(x // d) + x % d = x, and d*(x // d % b) + x % d = x % (d*b)."""
-    remainders = [(m, a) for m in poly for a in m if a.op == "mod"]
+    remainders = [(m, a) for m in poly for a in m if a.op == Op.MOD]
     if len(poly) < 2:
         return poly
     for monomial, low in remainders:
@@ -262,7 +264,7 @@ def _limit(e: Expr, upper: bool) -> Expr | None:
 
 
 def _symbolic_limit(e: Expr, upper: bool) -> Expr | None:
-    if e.op in ("sum", "prod"):
+    if e.op in (Op.SUM, Op.PROD):
         parts = []
         for m, c in terms(e).items():
             if len(m) > 1 and any(interval(a)[0] < 0 for a in m):
@@ -272,15 +274,15 @@ def _symbolic_limit(e: Expr, upper: bool) -> Expr | None:
                 return None
             parts.append(mul(c, *filter(None, limits)))
         return add(*parts)
-    if e.op in ("var", "index", "mod") and upper and e.args[-1].static:
+    if e.op in (Op.VAR, Op.INDEX, Op.MOD) and upper and e.args[-1].static:
         return sub(e.args[-1], 1)
-    if e.op == "div" and e.args[1].static and (top := _limit(e.args[0], upper)):
+    if e.op == Op.DIV and e.args[1].static and (top := _limit(e.args[0], upper)):
         return div(top, e.args[1])
-    if e.op in ("min", "max"):
+    if e.op in (Op.MIN, Op.MAX):
         known = [x for a in e.args if (x := _limit(a, upper))]
         if len(known) == 2:
-            return (minimum if e.op == "min" else maximum)(*known)
-        return known[0] if known and upper == (e.op == "min") else None
+            return (minimum if e.op == Op.MIN else maximum)(*known)
+        return known[0] if known and upper == (e.op == Op.MIN) else None
     return None
 
 
@@ -301,9 +303,9 @@ def _prove(e: Expr | None, depth: int = 3) -> bool:
     if interval(shifted)[0] >= 0:
         return True
     for m, c in poly.items():
-        if depth and len(m) == 1 and m[0].op in ("min", "max"):
+        if depth and len(m) == 1 and m[0].op in (Op.MIN, Op.MAX):
             cases = (_prove(add(e, mul(c, sub(a, m[0]))), depth - 1) for a in m[0].args)
-            return any(cases) if (m[0].op == "max") == (c > 0) else all(cases)
+            return any(cases) if (m[0].op == Op.MAX) == (c > 0) else all(cases)
     return False
 
 
@@ -354,10 +356,10 @@ def _common_factor(e: Expr, d: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
 def _carry(q: Expr, r: Expr, d: Expr) -> tuple[Expr, Expr]:
     """Move whole multiples of d out of r's constant."""
     constant = terms(r).get((), 0)
-    if d.op == "const":
+    if d.op == Op.CONST:
         steps = constant // d.attr
     else:
-        steps = -1 if r.op == "const" and constant < 0 and nonnegative(add(r, d)) else 0
+        steps = -1 if r.op == Op.CONST and constant < 0 and nonnegative(add(r, d)) else 0
     return (add(q, steps), sub(r, mul(d, steps))) if steps else (q, r)
 
 
@@ -371,8 +373,8 @@ def _divide(e: Expr, d: Expr) -> tuple[Expr, Expr]:
         return e, ZERO
     if d is ZERO:  # an axis of no elements: nothing is ever evaluated here
         return ZERO, ZERO
-    if not d.static or (d.op == "const" and d.attr > FAR and not within(e, d)):
-        return make("div", INT, (e, d)), make("mod", INT, (e, d))
+    if not d.static or (d.op == Op.CONST and d.attr > FAR and not within(e, d)):
+        return make(Op.DIV, INT, (e, d)), make(Op.MOD, INT, (e, d))
     q, r = split(e, d)
     if within(r, d):
         return q, r
@@ -383,14 +385,14 @@ def _divide(e: Expr, d: Expr) -> tuple[Expr, Expr]:
         g, a, b, rest = found
         high, low = divide(a, rest)
         return add(q, high), from_terms(_plus(_times(terms(low), terms(g)), terms(b)))
-    if r.op == "mod" and (outer := quotient(r.args[1], d)):
+    if r.op == Op.MOD and (outer := quotient(r.args[1], d)):
         high, low = divide(r.args[0], d)
         return add(q, mod(high, outer)), low
-    if r.op == "div" and _is_small(both := mul(r.args[1], d)):
+    if r.op == Op.DIV and _is_small(both := mul(r.args[1], d)):
         high = div(r.args[0], both)
     else:
-        high = make("div", INT, (r, d))
-    return from_terms(_plus(terms(q), terms(high))), make("mod", INT, (r, d))
+        high = make(Op.DIV, INT, (r, d))
+    return from_terms(_plus(terms(q), terms(high))), make(Op.MOD, INT, (r, d))
 
 
 def divide(e: Expr | int, d: Expr | int) -> tuple[Expr, Expr]:
@@ -431,12 +433,12 @@ def flatten(digits: Sequence[Expr], extents: Sequence[Expr]) -> Expr:
 
 def minimum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = lift(a), lift(b)
-    return a if at_most(a, b) else b if at_most(b, a) else make("min", INT, _sorted((a, b)))
+    return a if at_most(a, b) else b if at_most(b, a) else make(Op.MIN, INT, _sorted((a, b)))
 
 
 def maximum(a: Expr | int, b: Expr | int) -> Expr:
     a, b = lift(a), lift(b)
-    return b if at_most(a, b) else a if at_most(b, a) else make("max", INT, _sorted((a, b)))
+    return b if at_most(a, b) else a if at_most(b, a) else make(Op.MAX, INT, _sorted((a, b)))
 
 
 def index(e: Expr, extent: Expr, wraps: bool) -> Expr:
@@ -448,4 +450,4 @@ def index(e: Expr, extent: Expr, wraps: bool) -> Expr:
     if not e.static and extent.static and (found := _common_factor(e, extent)):
         g, a, b, pages = found
         return add(mul(index(a, pages, wraps), g), b)
-    return make("index", INT, (e, extent), wraps and not nonnegative(e))
+    return make(Op.INDEX, INT, (e, extent), wraps and not nonnegative(e))

@@ -76,7 +76,7 @@ class Expr:
 
     @property
     def extent(self) -> Expr:
-        assert self.op == "var"
+        assert self.op == Op.VAR
         return self.args[0]
 
 
@@ -88,7 +88,7 @@ def make(
     role: Axis = Axis.OTHER,
 ) -> Expr:
     """The node as given, checked against its operation's signature, with no simplification."""
-    key = (op, dtype, args, repr(attr) if op == "const" else attr, role)
+    key = (op, dtype, args, repr(attr) if op == Op.CONST else attr, role)
     with _lock:
         if (known := _table.get(key)) is not None:
             return known
@@ -96,11 +96,11 @@ def make(
         e.op, e.dtype, e.args, e.attr, e.role, e.memo = Op(op), dtype, args, attr, role, {}
         check(e.op, tuple(a.sort for a in args), e.sort)
         e.static = e.op.definition.static and all(a.static for a in args)
-        if op in ("var", "slot"):
+        if op in (Op.VAR, Op.SLOT):
             e.free = frozenset((e,))
         else:
             e.free = frozenset().union(*(a.free for a in args))
-            if op == "reduce":
+            if op == Op.REDUCE:
                 e.free -= {args[0]}
         e.order = (_outline(e), next(_serial))
         _table[key] = e
@@ -109,12 +109,12 @@ def make(
 
 def _outline(e: Expr) -> int:
     """A hash that is blind to buffer names and to static offsets, which differ between layers."""
-    if e.static and e.op != "buffer":
+    if e.static and e.op != Op.BUFFER:
         return 0
-    if e.op in ("var", "slot"):
+    if e.op in (Op.VAR, Op.SLOT):
         return zlib.crc32(str(e.attr).encode())
     parts = [a.order[0] for a in e.args if a.order[0]]
-    if e.op in ("sum", "prod"):
+    if e.op in (Op.SUM, Op.PROD):
         return sum(parts) % 2**32
     return zlib.crc32(f"{e.op}{parts}".encode())
 
@@ -124,10 +124,10 @@ def const(value: bool | int | float, dtype: torch.dtype | None = None) -> Expr:
     if dtype is None:
         dtype = BOOL if isinstance(value, bool) else INT if isinstance(value, int) else FLOAT
     if dtype == BOOL:
-        return make("const", BOOL, (), bool(value))
+        return make(Op.CONST, BOOL, (), bool(value))
     if not dtype.is_floating_point:
-        return make("const", INT, (), int(value))
-    return make("const", FLOAT, (), rounded(float(value), dtype))
+        return make(Op.CONST, INT, (), int(value))
+    return make(Op.CONST, FLOAT, (), rounded(float(value), dtype))
 
 
 def rounded(value: float, dtype: torch.dtype) -> float:
@@ -155,24 +155,24 @@ ZERO, ONE, TRUE, FALSE = const(0), const(1), const(True), const(False)
 
 
 def size(name: Hashable, least: int | None = 0, most: int | None = None) -> Expr:
-    return make("size", INT, (), (name, least, most))
+    return make(Op.SIZE, INT, (), (name, least, most))
 
 
 def var(name: str | Axis, extent: Expr, role: Axis = Axis.OTHER) -> Expr:
     """The only variable of a role may be given that role in place of a name."""
-    return make("var", INT, (extent,), str(name), name if isinstance(name, Axis) else role)
+    return make(Op.VAR, INT, (extent,), str(name), name if isinstance(name, Axis) else role)
 
 
 def slot(name: str, dtype: torch.dtype = FLOAT) -> Expr:
-    return make("slot", dtype, (), name)
+    return make(Op.SLOT, dtype, (), name)
 
 
 def buffer(name: Hashable, dtype: torch.dtype) -> Expr:
-    return make("buffer", dtype, (), name)
+    return make(Op.BUFFER, dtype, (), name)
 
 
 def load(source: Expr, offset: Expr, dtype: torch.dtype) -> Expr:
-    return make("load", dtype, (source, offset))
+    return make(Op.LOAD, dtype, (source, offset))
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
@@ -216,11 +216,11 @@ def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
 
 def exact_in(e: Expr, dtype: torch.dtype) -> bool:
     """Whether converting `e` to `dtype` loses nothing."""
-    if e.op == "const":
+    if e.op == Op.CONST:
         return e.attr != e.attr or const(e.attr, dtype).attr == e.attr
-    if e.op == "cast" and holds(e.dtype, e.args[0].dtype):
+    if e.op == Op.CAST and holds(e.dtype, e.args[0].dtype):
         return exact_in(e.args[0], dtype)
-    if e.op == "where":
+    if e.op == Op.WHERE:
         return exact_in(e.args[1], dtype) and exact_in(e.args[2], dtype)
     return holds(dtype, e.dtype)
 
@@ -229,11 +229,11 @@ def formula(e: Expr, name: Callable[[Expr], str | None] = lambda e: None) -> str
     """`e` as text for people. `name` may give any part a text of its own."""
 
     def operand(e: Expr) -> str:
-        return f"({show(e)})" if e.op.definition.symbol or e.op == "sum" else show(e)
+        return f"({show(e)})" if e.op.definition.symbol or e.op == Op.SUM else show(e)
 
     def side(e: Expr, sign: int) -> list[str]:
         pairs = zip(e.args, e.attr[0], strict=True)
-        parts = [(show(t) if t.op == "prod" else operand(t), c * sign) for t, c in pairs]
+        parts = [(show(t) if t.op == Op.PROD else operand(t), c * sign) for t, c in pairs]
         text = [t if c == 1 else f"{c}*{t}" for t, c in parts if c > 0]
         return [*text, str(e.attr[1] * sign)] if e.attr[1] * sign > 0 else text
 
@@ -241,28 +241,28 @@ def formula(e: Expr, name: Callable[[Expr], str | None] = lambda e: None) -> str
         if given := name(e):
             return given
         dtype = str(e.dtype).removeprefix("torch.")
-        if e.op == "const":
+        if e.op == Op.CONST:
             return f"{e.attr:g}" if e.is_float else str(e.attr)
-        if e.op in ("var", "slot"):
+        if e.op in (Op.VAR, Op.SLOT):
             return str(e.attr)
-        if e.op in ("size", "buffer"):
-            own = e.attr[0] if e.op == "size" else e.attr
+        if e.op in (Op.SIZE, Op.BUFFER):
+            own = e.attr[0] if e.op == Op.SIZE else e.attr
             return f"{e.op}{own}" if isinstance(own, int) else str(own)
-        if e.op == "load":
+        if e.op == Op.LOAD:
             view = "" if e.dtype == e.args[0].dtype else f".{dtype}"
             return f"{show(e.args[0])}{view}[{show(e.args[1])}]"
-        if e.op == "sum":
+        if e.op == Op.SUM:
             return " - ".join([" + ".join(side(e, 1)) or "0", *side(e, -1)])
-        if e.op in ("ge", "eq", "ne") and e.args[0].op == "sum" and e.args[1].attr == 0:
+        if e.op in (Op.GE, Op.EQ, Op.NE) and e.args[0].op == Op.SUM and e.args[1].attr == 0:
             left, right = (" + ".join(side(e.args[0], sign)) or "0" for sign in (1, -1))
             return f"{left} {e.op.definition.symbol} {right}"
-        if e.op == "add" and e.args[1].op == "neg":
+        if e.op == Op.ADD and e.args[1].op == Op.NEG:
             return f"{operand(e.args[0])} - {operand(e.args[1].args[0])}"
         if e.op.definition.symbol:
             return f" {e.op.definition.symbol} ".join(map(operand, e.args))
-        if e.op == "index":
+        if e.op == Op.INDEX:
             return f"{'wrap' if e.attr else 'check'}({show(e.args[0])}, {show(e.args[1])})"
-        if e.op == "reduce":
+        if e.op == Op.REDUCE:
             return f"{e.attr}({show(e.args[1])} for {show(e.args[0])} < {show(e.args[0].extent)})"
         call = {"cast": dtype, "bitcast": f"as_{dtype}", "closed": str(e.attr)}.get(e.op, e.op)
         return f"{call}({', '.join(map(show, e.args))})"

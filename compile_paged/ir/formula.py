@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from compile_paged.ir.expr import TRUE, Expr, formula, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import (
     Attention,
     Expand,
@@ -26,7 +27,7 @@ def describe(step: Step, buffers: Sequence[str] = ()) -> str:
     roots = list(expressions(step))
     parts = list(walk(*roots))
     uses = Counter([*roots, *(arg for e in parts for arg in e.args)])
-    names = {e: buffers[e.attr] for e in parts if buffers and e.op == "buffer"}
+    names = {e: buffers[e.attr] for e in parts if buffers and e.op == Op.BUFFER}
     notes: list[str] = []
     for e in parts:  # written out in full, shared parts could grow exponentially
         if uses[e] > 1 and e.args and len(text := formula(e, names.get)) > _LONG:
@@ -95,7 +96,9 @@ class _Loops:
 
     def softmax(self, step: Attention) -> Iterator[str]:
         def total(weight: Expr, rest: str = "") -> str:
-            factor = "" if weight.op == "const" and weight.attr == 1 else self.text(" * {}", weight)
+            factor = (
+                "" if weight.op == Op.CONST and weight.attr == 1 else self.text(" * {}", weight)
+            )
             return f"sum(exp(s - m){factor}{rest} for {self.text('{}', step.key)})"
 
         yield self.text("    s = {}", step.score)

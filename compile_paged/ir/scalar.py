@@ -35,36 +35,36 @@ F0, F1, NEG_INF = const(0.0), const(1.0), const(-math.inf)
 
 def floating(op: str, *args: Expr) -> Expr:
     """A float32 operation. Only identities that keep every bit are applied."""
-    if all(a.op == "const" for a in args):
+    if all(a.op == Op.CONST for a in args):
         return const(computed(Op(op).definition.meaning, tuple(repr(a.attr) for a in args)))
-    if op in ("add", "mul", "min", "max") and args[0].op == "const":
+    if op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX) and args[0].op == Op.CONST:
         args = args[::-1]
-    if op in ("mul", "truediv") and args[1] is F1:
+    if op in (Op.MUL, Op.TRUEDIV) and args[1] is F1:
         return args[0]
-    if op == "neg" and args[0].op == "neg":
+    if op == Op.NEG and args[0].op == Op.NEG:
         return args[0].args[0]
-    keeps_type = op in ("abs", "min", "max") or (op == "neg" and args[0].dtype.is_signed)
+    keeps_type = op in (Op.ABS, Op.MIN, Op.MAX) or (op == Op.NEG and args[0].dtype.is_signed)
     return make(op, _narrowest(args) if keeps_type else FLOAT, args)
 
 
 def _narrowest(values: Sequence[Expr]) -> torch.dtype:
     for value in values:
-        if all(exact_in(other, value.dtype) for other in values) and value.op != "const":
+        if all(exact_in(other, value.dtype) for other in values) and value.op != Op.CONST:
             return value.dtype
     return FLOAT
 
 
 def bitwise(op: str, a: Expr, b: Expr) -> Expr:
     """Masks of low bits and shifts by a constant are arithmetic, which the algebra understands."""
-    if a.op == b.op == "const":
+    if a.op == b.op == Op.CONST:
         return const(evaluate(make(op, INT, (a, b)), ()))
-    if a.op == "const" and op not in ("shl", "shr"):
+    if a.op == Op.CONST and op not in (Op.SHL, Op.SHR):
         a, b = b, a
-    if b.op == "const" and 0 <= b.attr < 2**62:
-        if op == "bitand" and b.attr & (b.attr + 1) == 0:
+    if b.op == Op.CONST and 0 <= b.attr < 2**62:
+        if op == Op.BITAND and b.attr & (b.attr + 1) == 0:
             return algebra.mod(a, b.attr + 1)
-        if op in ("shl", "shr") and b.attr < 63:
-            return (algebra.mul if op == "shl" else algebra.div)(a, 1 << b.attr)
+        if op in (Op.SHL, Op.SHR) and b.attr < 63:
+            return (algebra.mul if op == Op.SHL else algebra.div)(a, 1 << b.attr)
     return make(op, INT, (a, b))
 
 
@@ -76,49 +76,49 @@ def wrapped(value: int, dtype: torch.dtype) -> int:
 
 def cast(e: Expr, dtype: torch.dtype) -> Expr:
     if dtype == BOOL:
-        return e if e.dtype == BOOL else compare("ne", e, F0 if e.is_float else ZERO)
+        return e if e.dtype == BOOL else compare(Op.NE, e, F0 if e.is_float else ZERO)
     if e.dtype == BOOL:
         return where(e, const(1, dtype), const(0, dtype))
-    if e.op == "const" and dtype.is_floating_point:
+    if e.op == Op.CONST and dtype.is_floating_point:
         return const(e.attr, dtype)
-    if e.op == "const" and (e.is_int or abs(e.attr) < 128):
+    if e.op == Op.CONST and (e.is_int or abs(e.attr) < 128):
         return const(wrapped(int(e.attr), dtype))
-    if e.op == "where" and e.args[1].op == e.args[2].op == "const":
+    if e.op == Op.WHERE and e.args[1].op == e.args[2].op == Op.CONST:
         return where(e.args[0], cast(e.args[1], dtype), cast(e.args[2], dtype))
     if e.is_float and dtype.is_floating_point and exact_in(e, dtype):
         return e
     if e.is_int and not dtype.is_floating_point:
         return _wrap(e, dtype)
-    return make("cast", dtype, (e,))
+    return make(Op.CAST, dtype, (e,))
 
 
 def _wrap(e: Expr, dtype: torch.dtype) -> Expr:
     """A polynomial goes without its cast only with room to spare, for the algebra to regroup it."""
-    if e.op == "sum":
+    if e.op == Op.SUM:
         e = algebra.from_terms({m: wrapped(c, INT) for m, c in algebra.terms(e).items()})
-    if algebra.fits(e, dtype) and (e.op != "sum" or algebra.magnitude(e) <= 2**62):
+    if algebra.fits(e, dtype) and (e.op != Op.SUM or algebra.magnitude(e) <= 2**62):
         return e
-    return cast(e, dtype) if e.op == "const" else make("cast", dtype, (e,))
+    return cast(e, dtype) if e.op == Op.CONST else make(Op.CAST, dtype, (e,))
 
 
 def bitcast(e: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
     if source == dtype:
         return e
-    if e.op == "load" and e.dtype == source:
-        return make("load", dtype, e.args)
-    if e.op == "bitcast" and e.dtype == source:
+    if e.op == Op.LOAD and e.dtype == source:
+        return make(Op.LOAD, dtype, e.args)
+    if e.op == Op.BITCAST and e.dtype == source:
         return bitcast(e.args[0], e.attr, dtype)
-    return make("bitcast", dtype, (e,), source)
+    return make(Op.BITCAST, dtype, (e,), source)
 
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
     """Integers are compared by their difference, unless its terms are too large for that."""
     if op == "gt":
-        op, a, b = "lt", b, a
-    if a.op == b.op == "const":
+        op, a, b = Op.LT, b, a
+    if a.op == b.op == Op.CONST:
         return const(bool(getattr(operator, op)(a.attr, b.attr)))
     for x, y in ((a, b), (b, a)):
-        if x.op == "where" and x.args[1].op == x.args[2].op == y.op == "const":
+        if x.op == Op.WHERE and x.args[1].op == x.args[2].op == y.op == Op.CONST:
             yes, no = (compare(op, *((arm, y) if x is a else (y, arm))) for arm in x.args[1:])
             return where(x.args[0], yes, no)
     if a.is_float:
@@ -126,26 +126,26 @@ def compare(op: str, a: Expr, b: Expr) -> Expr:
     gap = algebra.sub(a, b)
     if b is not ZERO and not algebra.saturates(gap):
         return compare_as_given(op, a, b)
-    if op in ("eq", "ne"):
+    if op in (Op.EQ, Op.NE):
         below, above = _at_least_zero(algebra.mul(gap, -1)), _at_least_zero(gap)
-        if below.op == "const" or above.op == "const":
+        if below.op == Op.CONST or above.op == Op.CONST:
             equal = all_of(below, above)
-            return equal if op == "eq" else negate(equal)
+            return equal if op == Op.EQ else negate(equal)
         return make(op, BOOL, (gap, ZERO))
-    if op == "ge":
+    if op == Op.GE:
         return _at_least_zero(gap)
-    return _at_least_zero(algebra.sub(-1 if op == "lt" else 0, gap))
+    return _at_least_zero(algebra.sub(-1 if op == Op.LT else 0, gap))
 
 
 def compare_as_given(op: str, a: Expr, b: Expr) -> Expr:
     """Integers compared with no arithmetic, which is right whatever they hold."""
-    if op in ("eq", "ne"):
+    if op in (Op.EQ, Op.NE):
         return (
-            const((a is b) == (op == "eq")) if a.op == b.op == "const" else make(op, BOOL, (a, b))
+            const((a is b) == (op == Op.EQ)) if a.op == b.op == Op.CONST else make(op, BOOL, (a, b))
         )
     a, b = (b, a) if op in ("gt", "le") else (a, b)
     (low, high), (least, most) = algebra.span(a), algebra.span(b)
-    less = TRUE if high < least else FALSE if low >= most else make("lt", BOOL, (a, b))
+    less = TRUE if high < least else FALSE if low >= most else make(Op.LT, BOOL, (a, b))
     return less if op in ("lt", "gt") else negate(less)
 
 
@@ -154,65 +154,65 @@ def _at_least_zero(p: Expr) -> Expr:
         return TRUE
     if algebra.nonnegative(algebra.sub(-1, p)):
         return FALSE
-    return make("ge", BOOL, (p, ZERO))
+    return make(Op.GE, BOOL, (p, ZERO))
 
 
 def negate(c: Expr) -> Expr:
-    if c.op == "const":
+    if c.op == Op.CONST:
         return const(not c.attr)
-    if c.op == "not":
+    if c.op == Op.NOT:
         return c.args[0]
-    if c.op in ("and", "or"):
-        return (any_of if c.op == "and" else all_of)(*map(negate, c.args))
-    if c.op in ("eq", "ne"):
-        return make("ne" if c.op == "eq" else "eq", BOOL, c.args)
-    if c.op == "ge" and c.args[0].is_int:
-        return make("ge", BOOL, (algebra.sub(-1, c.args[0]), ZERO))
-    return make("not", BOOL, (c,))
+    if c.op in (Op.AND, Op.OR):
+        return (any_of if c.op == Op.AND else all_of)(*map(negate, c.args))
+    if c.op in (Op.EQ, Op.NE):
+        return make(Op.NE if c.op == Op.EQ else Op.EQ, BOOL, c.args)
+    if c.op == Op.GE and c.args[0].is_int:
+        return make(Op.GE, BOOL, (algebra.sub(-1, c.args[0]), ZERO))
+    return make(Op.NOT, BOOL, (c,))
 
 
 def _connect(op: str, unit: Expr, conditions: Sequence[Expr]) -> Expr:
     flat = {x: None for c in conditions for x in (c.args if c.op == op else (c,)) if x is not unit}
-    if any(x.op == "const" or (x.op not in ("and", "or") and negate(x) in flat) for x in flat):
+    if any(x.op == Op.CONST or (x.op not in (Op.AND, Op.OR) and negate(x) in flat) for x in flat):
         return negate(unit)
     parts = tuple(sorted(flat, key=lambda x: x.order))
     return make(op, BOOL, parts) if len(parts) > 1 else parts[0] if parts else unit
 
 
 def all_of(*conditions: Expr) -> Expr:
-    return _connect("and", TRUE, conditions)
+    return _connect(Op.AND, TRUE, conditions)
 
 
 def any_of(*conditions: Expr) -> Expr:
-    return _connect("or", FALSE, conditions)
+    return _connect(Op.OR, FALSE, conditions)
 
 
 def conjuncts(c: Expr) -> tuple[Expr, ...]:
-    return c.args if c.op == "and" else () if c is TRUE else (c,)
+    return c.args if c.op == Op.AND else () if c is TRUE else (c,)
 
 
 def where(c: Expr, a: Expr, b: Expr) -> Expr:
-    if c.op == "const" or a is b:
+    if c.op == Op.CONST or a is b:
         return b if c is FALSE else a
     if a.dtype == BOOL:
         if a is TRUE or b is TRUE:
             return any_of(c, b) if a is TRUE else any_of(negate(c), a)
         return any_of(all_of(c, a), all_of(negate(c), b))
-    if c.op == "not":
+    if c.op == Op.NOT:
         return where(c.args[0], b, a)
-    return make("where", _narrowest((a, b)) if a.is_float else INT, (c, a, b))
+    return make(Op.WHERE, _narrowest((a, b)) if a.is_float else INT, (c, a, b))
 
 
 def pick(member: Expr, options: Sequence[Expr]) -> Expr:
     """`options[member]`, as arithmetic when the options step evenly."""
-    if member.op == "const":
+    if member.op == Op.CONST:
         return options[member.attr]  # type: ignore[no-any-return]
     first = options[0]
     if all(option is first for option in options):
         return first
-    if first.op != "buffer" and (formula := _progression(member, options)):
+    if first.op != Op.BUFFER and (formula := _progression(member, options)):
         return formula
-    return make("pick", first.dtype if first.op == "buffer" else INT, (member, *options))
+    return make(Op.PICK, first.dtype if first.op == Op.BUFFER else INT, (member, *options))
 
 
 def _progression(i: Expr, options: Sequence[Expr]) -> Expr | None:
@@ -234,7 +234,7 @@ def _progression(i: Expr, options: Sequence[Expr]) -> Expr | None:
 def reduce(kind: str, axis: Expr, body: Expr) -> Expr:
     if axis not in body.free:
         return body
-    return make("reduce", body.dtype if body.is_float else INT, (axis, body), kind)
+    return make(Op.REDUCE, body.dtype if body.is_float else INT, (axis, body), kind)
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
@@ -242,40 +242,40 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
     op = e.op
     if all(new is old for new, old in zip(args, e.args, strict=True)):
         return e
-    if op == "sum":
+    if op == Op.SUM:
         return algebra.add(*map(algebra.mul, args, e.attr[0]), e.attr[1])
-    if e.is_float and op.definition.meaning and op != "where":
+    if e.is_float and op.definition.meaning and op != Op.WHERE:
         return floating(op, *args)
     if op in _VARIADIC:
         return _VARIADIC[op](*args)
     if op in COMPARISONS:
-        is_given = args[0].is_int and (op == "lt" or e.args[1] is not ZERO)
+        is_given = args[0].is_int and (op == Op.LT or e.args[1] is not ZERO)
         return (compare_as_given if is_given else compare)(op, *args)
     if op in BIT_OPS:
         return bitwise(op, *args)
-    if op == "index":
+    if op == Op.INDEX:
         return algebra.index(args[0], args[1], e.attr)
-    if op == "cast":
+    if op == Op.CAST:
         return cast(args[0], e.dtype)
-    if op == "bitcast":
+    if op == Op.BITCAST:
         return bitcast(args[0], e.attr, e.dtype)
-    if op == "pick":
+    if op == Op.PICK:
         return pick(args[0], args[1:])
-    if op == "reduce":
+    if op == Op.REDUCE:
         return reduce(e.attr, *args)
     return make(op, e.dtype, tuple(args), e.attr, e.role)
 
 
 _VARIADIC: dict[str, Callable[..., Expr]] = {
-    "prod": algebra.mul,
-    "div": algebra.div,
-    "mod": algebra.mod,
-    "min": algebra.minimum,
-    "max": algebra.maximum,
-    "and": all_of,
-    "or": any_of,
-    "not": negate,
-    "where": where,
+    Op.PROD: algebra.mul,
+    Op.DIV: algebra.div,
+    Op.MOD: algebra.mod,
+    Op.MIN: algebra.minimum,
+    Op.MAX: algebra.maximum,
+    Op.AND: all_of,
+    Op.OR: any_of,
+    Op.NOT: negate,
+    Op.WHERE: where,
 }
 
 
@@ -297,12 +297,12 @@ def substitute(e: Expr, mapping: Mapping[Expr, Expr]) -> Expr:
 
 def evaluate(e: Expr, sizes: Sequence[int] | Mapping[Any, int]) -> int:
     """The value of a static integer expression. Works on SymInts too."""
-    if e.op in ("const", "size"):
-        return e.attr if e.op == "const" else sizes[e.attr[0]]  # type: ignore[no-any-return]
+    if e.op in (Op.CONST, Op.SIZE):
+        return e.attr if e.op == Op.CONST else sizes[e.attr[0]]  # type: ignore[no-any-return]
     args = [evaluate(a, sizes) for a in e.args]
-    if e.op == "sum":
+    if e.op == Op.SUM:
         return sum(map(operator.mul, args, e.attr[0]), e.attr[1])  # type: ignore[no-any-return]
-    if e.op == "cast":
+    if e.op == Op.CAST:
         return wrapped(args[0], e.dtype)
     assert e.op.definition.fold is not None
     return e.op.definition.fold(*args)  # type: ignore[no-any-return]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, ONE, ZERO, Axis, Expr, const, make, var
+from compile_paged.ir.operations import Op
 
 T = TypeVar("T")
 
@@ -35,21 +36,21 @@ def _outline(e: Expr) -> Expr:
             groups = _linear(e)[0]
             atoms = tuple(_atom_outline(a) for term in groups for a in term)
             shape = tuple((len(term), weight is ONE) for term, weight in groups.items())
-            e.memo["outline"] = make("outline", INT, atoms, shape)
+            e.memo["outline"] = make(Op.OUTLINE, INT, atoms, shape)
         else:
             e.memo["outline"] = _atom_outline(e)
     return e.memo["outline"]  # type: ignore[no-any-return]
 
 
 def _atom_outline(e: Expr) -> Expr:
-    if e.op == "buffer" and not isinstance(e.attr, int):
-        return make("outline", e.dtype, (), "buffer")
-    if e.op == "const" or (e.op == "var" and not _is_ragged(e)):
+    if e.op == Op.BUFFER and not isinstance(e.attr, int):
+        return make(Op.OUTLINE, e.dtype, (), "buffer")
+    if e.op == Op.CONST or (e.op == Op.VAR and not _is_ragged(e)):
         return e
     args = tuple(map(_outline, e.args))
-    if e.op in ("div", "mod"):
+    if e.op in (Op.DIV, Op.MOD):
         args = (args[0], e.args[1])
-    return make("outline", e.dtype, args, (e.op, e.attr))
+    return make(Op.OUTLINE, e.dtype, args, (e.op, e.attr))
 
 
 def outline(spec: Any) -> Hashable:
@@ -88,9 +89,9 @@ def unify(
     def atom(options: tuple[Expr, ...]) -> Expr:
         first = options[0]
         if options not in atoms:
-            if first.op == "buffer":
+            if first.op == Op.BUFFER:
                 atoms[options] = first if len(set(options)) == 1 else choose(options)
-            elif first.op == "var":
+            elif first.op == Op.VAR:
                 atoms[options] = (
                     first
                     if len(set(options)) == 1

@@ -76,25 +76,25 @@ class Grid:
         return self.values[e]
 
     def _evaluate(self, e: Expr) -> Tensor:
-        if e.op in ("const", "size"):
+        if e.op in (Op.CONST, Op.SIZE):
             value = scalar.evaluate(e, self.sizes)
             return torch.full((), value, dtype=e.dtype, device=self.device)
-        if e.op == "load":
+        if e.op == Op.LOAD:
             return self._load(e.args[0], self(e.args[1]), e.dtype).to(compute_type(e.dtype))
-        if e.op == "reduce":
+        if e.op == Op.REDUCE:
             inner = self.over(e.args[0])
             body = inner.spread(inner(e.args[1]))
             return body.amax(0) if e.attr == "max" else body.amin(0)
         args = [self(a) for a in e.args]
-        if e.op == "sum":
+        if e.op == Op.SUM:
             return sum(map(operator.mul, args, e.attr[0]), e.attr[1])  # type: ignore[no-any-return]
-        if e.op == "pick":
+        if e.op == Op.PICK:
             return torch.stack(args[1:])[args[0]]
-        if e.op == "index":
+        if e.op == Op.INDEX:
             return self._checked(args[0], args[1], e.attr)
-        if e.op == "cast":
+        if e.op == Op.CAST:
             return args[0].to(e.dtype).to(compute_type(e.dtype))
-        if e.op == "bitcast":
+        if e.op == Op.BITCAST:
             return args[0].to(e.attr).view(e.dtype).to(compute_type(e.dtype))
         return POINTWISE[e.op](*args)
 
@@ -108,7 +108,7 @@ class Grid:
 
     def _options(self, source: Expr) -> list[tuple[Tensor, Tensor | None]]:
         """Each tensor that `source` may stand for, and where it does."""
-        if source.op == "buffer":
+        if source.op == Op.BUFFER:
             return [(self.buffers[source.attr], None)]
         member = self(source.args[0])
         return [(self.buffers[b.attr], member == i) for i, b in enumerate(source.args[1:])]

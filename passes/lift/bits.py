@@ -8,6 +8,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BITS, BOOL, ZERO, Expr, const, load
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.sizes import Sizes
@@ -27,10 +28,10 @@ def reinterpreted(
         ratio = old.itemsize // new.itemsize
         element, part = algebra.divide(index[-1], ratio)
         whole = read((*index[:-1], element))
-        if whole.op == "load" and whole.dtype == old:
+        if whole.op == Op.LOAD and whole.dtype == old:
             return load(whole.args[0], algebra.add(algebra.mul(whole.args[1], ratio), part), new)
         word = scalar.bitcast(whole, old, BITS[old.itemsize])
-        return _from_bits(scalar.bitwise("shr", word, algebra.mul(part, 8 * new.itemsize)), new)
+        return _from_bits(scalar.bitwise(Op.SHR, word, algebra.mul(part, 8 * new.itemsize)), new)
     ratio = new.itemsize // old.itemsize
     start = algebra.mul(index[-1], ratio)
     parts = [read((*index[:-1], algebra.add(start, i))) for i in range(ratio)]
@@ -40,7 +41,7 @@ def reinterpreted(
     for i, part in enumerate(parts):
         bits = algebra.mod(scalar.bitcast(part, old, BITS[old.itemsize]), 256**old.itemsize)
         word = scalar.bitwise(
-            "bitor", word, scalar.bitwise("shl", bits, const(8 * i * old.itemsize))
+            Op.BITOR, word, scalar.bitwise(Op.SHL, bits, const(8 * i * old.itemsize))
         )
     return _from_bits(word, new)
 
@@ -53,7 +54,7 @@ def _one_load(
     sizes: Sizes, parts: Sequence[Expr], old: torch.dtype, new: torch.dtype
 ) -> Expr | None:
     """Neighbouring narrow loads are one wide load."""
-    if parts[0].op != "load":
+    if parts[0].op != Op.LOAD:
         return None
     source, offset = parts[0].args
     if any(part is not load(source, algebra.add(offset, i), old) for i, part in enumerate(parts)):

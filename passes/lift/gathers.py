@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, INT, ONE, ZERO, Expr, find, make, size, var
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import integers, pieces
@@ -33,7 +34,7 @@ def _true_point(call: Call, mask: Node, j: Expr) -> Index:
     points = tuple(var(f"t{d}", n) for d, n in enumerate(call.shape(mask)))
     condition = scalar.cast(call.read(mask, points), BOOL)
     call.lifter.require_current(condition)
-    found = [make("closed", INT, (j,), Filter(points, condition, d)) for d in range(len(points))]
+    found = [make(Op.CLOSED, INT, (j,), Filter(points, condition, d)) for d in range(len(points))]
     call.lifter.filters += found  # an axis of one element drops its index, but not the filter
     return tuple(found)
 
@@ -126,7 +127,7 @@ def _take(call: Call, index: Index) -> Expr:
 
 @rule("nonzero")
 def _nonzero(call: Call, index: Index) -> Expr:
-    if index[1].op != "const":
+    if index[1].op != Op.CONST:
         raise Decline("the result of `nonzero` is used as a whole")
     return _true_point(call, call.source, index[0])[index[1].attr]  # type: ignore[no-any-return]
 
@@ -164,7 +165,7 @@ def _masked_assignment(call: Call, index: Index) -> Expr:
     own = Call(inner, call.node, call.time)
     points = dict(zip(_true_point(own, mask, j), index[axis:stop], strict=True))
     fill = scalar.substitute(own.read(new, at), points)
-    if j in fill.free or find("closed", fill) or not set(inner.filters) <= set(points):
+    if j in fill.free or find(Op.CLOSED, fill) or not set(inner.filters) <= set(points):
         raise opaque
     lifter.seen |= inner.seen
     fill = pieces.guarded(chosen, scalar.cast(fill, call.dtype))

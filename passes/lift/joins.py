@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const
+from compile_paged.ir.operations import Op
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import pieces
 from compile_paged.passes.lift.lifter import Call, Index, rule
@@ -25,8 +26,8 @@ def _cat(call: Call, index: Index) -> Expr:
     for extent, run in _runs(call, dim, tensors):
         total = algebra.add(*(_length(call, x, dim) for x in run))
         position, start = algebra.sub(index[dim], start), algebra.add(start, total)
-        before = scalar.compare("lt", position, total)
-        inside = scalar.all_of(before, scalar.compare("ge", position, ZERO))
+        before = scalar.compare(Op.LT, position, total)
+        inside = scalar.all_of(before, scalar.compare(Op.GE, position, ZERO))
         if inside is FALSE:
             continue
         read = functools.partial(_pieces, call, index, dim, run, extent)
@@ -81,7 +82,7 @@ def _pieces(call: Call, index: Index, dim: int, run: list[Node], extent: Expr, a
     if len(run) == 1:
         return read(run[0], at)
     member, offset = algebra.divide(at, extent)
-    if member.op == "const":
+    if member.op == Op.CONST:
         return read(run[member.attr], offset)
     arms = [call.lifter.unread(read(piece, offset)) for piece in run[:2]]
     if pieces.rolled(member, arms):
@@ -89,10 +90,10 @@ def _pieces(call: Call, index: Index, dim: int, run: list[Node], extent: Expr, a
         if found := pieces.rolled(member, arms):
             return found
     if dim == len(index) - 1 and _length(call, run[-1], dim) is extent:  # the planes of a word
-        ends = [scalar.compare("le", member, const(i)) for i in range(len(run))]
+        ends = [scalar.compare(Op.LE, member, const(i)) for i in range(len(run))]
         return _chain([(end, read(x, offset)) for end, x in zip(ends, run, strict=True)])
     starts = [algebra.mul(extent, i) for i in range(len(run) + 1)]
-    ends = [scalar.compare("lt", at, start) for start in starts]
+    ends = [scalar.compare(Op.LT, at, start) for start in starts]
     return _chain(
         [
             (ends[i + 1], read(x, clamped(algebra.sub(at, starts[i]), _length(call, x, dim))))
@@ -106,10 +107,10 @@ def _pieces(call: Call, index: Index, dim: int, run: list[Node], extent: Expr, a
 def _overlaid(call: Call, index: Index) -> Expr:
     dim, new = call.dim(), call.args["src"]
     if call.name == "select_scatter":
-        inside, inner = scalar.compare("eq", index[dim], selected(call)), replaced(index, dim)
+        inside, inner = scalar.compare(Op.EQ, index[dim], selected(call)), replaced(index, dim)
     else:
         inside, inner = in_slice(call, index, call.shape(new)[dim])
-    if inside.op == "const":
+    if inside.op == Op.CONST:
         chosen = call.read(new, inner) if inside is TRUE else call.read(call.source, index)
         return scalar.cast(chosen, call.dtype)
     arm = _arm(call, inside, new, inner)
@@ -127,7 +128,10 @@ def _pad(call: Call, index: Index) -> Expr:
     inner, inside, shape = list(index), TRUE, call.shape(call.source)
     for back, before in enumerate(call.args["pad"][::2], start=1):
         position = algebra.sub(index[-back], call.size(before))
-        limits = scalar.compare("ge", position, ZERO), scalar.compare("lt", position, shape[-back])
+        limits = (
+            scalar.compare(Op.GE, position, ZERO),
+            scalar.compare(Op.LT, position, shape[-back]),
+        )
         inside = scalar.all_of(inside, *limits)
         inner[-back] = algebra.maximum(clamped(position, shape[-back]), 0)
     fill = scalar.cast(call.read(call.args["value"]), call.dtype)

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, buffer, const, find, load, make
+from compile_paged.ir.operations import Op
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import pieces
@@ -109,7 +110,7 @@ class Call:
         """A reduction, left closed until a recogniser asks for its body."""
         key = Reduction(self.node, part, kind)
         self.lifter.bodies[key] = extent, body
-        return make("closed", FLOAT, index, key)
+        return make(Op.CLOSED, FLOAT, index, key)
 
 
 class Lifter:
@@ -223,7 +224,7 @@ class Lifter:
                 raise Decline(f"a tensor is changed in place through `{nodes.name(view)}`")
             condition, inner = INVERSES[nodes.name(view)](Call(self, view, time), inner)
             inside, last = scalar.all_of(inside, condition), view
-        if inside.op == "const":
+        if inside.op == Op.CONST:
             return read(inner) if inside is TRUE else self.at(top, index, time)
         is_filled = algebra.positive(set(self.sizes.shape(last)) - set(self.sizes.shape(top)))
         value = read(inner) if is_filled else self.speculate(inside, lambda: read(inner))
@@ -242,7 +243,7 @@ class Lifter:
         """Numbers that `.item()` took from a tensor, as loads from it."""
 
         def rule(x: Expr) -> Expr | None:
-            if x.op != "index" or x.args[0].op != "size":
+            if x.op != Op.INDEX or x.args[0].op != Op.SIZE:
                 return None
             node = self.sizes.definition.get(x.args[0].attr[0])
             if node is None or nodes.name(node) != "_local_scalar_dense":
@@ -272,7 +273,7 @@ class Lifter:
     def overwriter(self, e: Expr) -> Node | None:
         """A write that changes something `e` loads before the fused op would run."""
         if e not in self._stale:
-            if e.op == "buffer":
+            if e.op == Op.BUFFER:
                 write = self.memory.next_write(e.attr)
                 found = write if write and self.memory.position[write] < self.horizon else None
             else:
@@ -315,7 +316,7 @@ class Lifter:
                 "normalise keys and values before the cache write, and scores out of place",
             )
         if part:  # a mean, which the lifter divides again
-            return scalar.floating("mul", result, scalar.cast(self.extent(closed), FLOAT))
+            return scalar.floating(Op.MUL, result, scalar.cast(self.extent(closed), FLOAT))
         return result
 
     def close(self, e: Expr) -> Expr:
@@ -326,4 +327,4 @@ class Lifter:
 
 
 def refs(*expressions: Expr) -> list[Ref]:
-    return [e.attr for e in find("buffer", *expressions) if isinstance(e.attr, Ref)]
+    return [e.attr for e in find(Op.BUFFER, *expressions) if isinstance(e.attr, Ref)]

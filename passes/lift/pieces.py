@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from compile_paged.ir import algebra, scalar, unify
 from compile_paged.ir.expr import ZERO, Expr, find, make
+from compile_paged.ir.operations import Op
 from compile_paged.passes.decline import Decline
 
 
 def choice(condition: Expr, a: Expr, b: Expr) -> Expr:
     """where(c, f(x), f(y)) is f(where(c, x, y)), so that only the chosen piece is loaded."""
-    if condition.op == "const" or a is b or not _alike(a, b):
-        if b.op == "where" and b.args[2].op == "const" and _alike(a, b.args[1]):
+    if condition.op == Op.CONST or a is b or not _alike(a, b):
+        if b.op == Op.WHERE and b.args[2].op == Op.CONST and _alike(a, b.args[1]):
             either = scalar.any_of(condition, b.args[0])
             return scalar.where(either, choice(condition, a, b.args[1]), b.args[2])
         return scalar.where(condition, a, b)
@@ -24,14 +25,14 @@ def choice(condition: Expr, a: Expr, b: Expr) -> Expr:
 def _alike(a: Expr, b: Expr) -> bool:
     if (a.op, a.dtype, a.attr) != (b.op, b.dtype, b.attr):
         return False
-    if a.op == "where":
-        return a.args[2] is b.args[2] and a.args[2].op == "const" and _alike(a.args[1], b.args[1])
-    if a.op == "load":
+    if a.op == Op.WHERE:
+        return a.args[2] is b.args[2] and a.args[2].op == Op.CONST and _alike(a.args[1], b.args[1])
+    if a.op == Op.LOAD:
         return a.args[0] is b.args[0]
-    if a.op in ("index", "div", "mod"):
+    if a.op in (Op.INDEX, Op.DIV, Op.MOD):
         return a.args[1] is b.args[1]
     pairs = zip(a.args, b.args, strict=False)
-    return a.op in ("cast", "bitcast", "mul") and all(x is y or _alike(x, y) for x, y in pairs)
+    return a.op in (Op.CAST, Op.BITCAST, Op.MUL) and all(x is y or _alike(x, y) for x, y in pairs)
 
 
 def _operand(condition: Expr, a: Expr, b: Expr) -> Expr:
@@ -56,12 +57,12 @@ def guarded(condition: Expr, e: Expr) -> Expr:
     """`e`, for an arm whose subscripts eager checks only where `condition` holds."""
 
     def rule(x: Expr) -> Expr | None:
-        if x.op != "index" or x.args[0].static:
+        if x.op != Op.INDEX or x.args[0].static:
             return None
         if not algebra.at_most(1, x.args[1]):
             raise Decline("the indexed tensor may be empty", advice="give it a fixed size")
         value = scalar.where(condition, visit(x.args[0]), ZERO)
-        return make("index", x.dtype, (value, x.args[1]), x.attr)
+        return make(Op.INDEX, x.dtype, (value, x.args[1]), x.attr)
 
     visit = scalar.transform(rule)
     return visit(e)
@@ -69,8 +70,8 @@ def guarded(condition: Expr, e: Expr) -> Expr:
 
 def rolled(member: Expr, pieces: Sequence[Expr]) -> Expr | None:
     """`pieces[member]`, if they are one expression but for their offsets."""
-    forms = {(unify.outline(e), e.free, *find("buffer", e)) for e in pieces}
-    if len(forms) > 1 or find("closed", pieces[0]) or not find("load", pieces[0]):
+    forms = {(unify.outline(e), e.free, *find(Op.BUFFER, e)) for e in pieces}
+    if len(forms) > 1 or find(Op.CLOSED, pieces[0]) or not find(Op.LOAD, pieces[0]):
         return None
     return unify.unify(
         pieces, lambda options: scalar.pick(member, options), lambda vs: vs[0].extent

@@ -66,25 +66,25 @@ def _common_type(call: Call) -> torch.dtype:
 def plus(a: Expr, b: Expr) -> Expr:
     if a.dtype == BOOL:
         return scalar.any_of(a, b)
-    return floating("add", a, b) if a.is_float else algebra.add(a, b)
+    return floating(Op.ADD, a, b) if a.is_float else algebra.add(a, b)
 
 
 def times(a: Expr, b: Expr) -> Expr:
     if a.dtype == BOOL:
         return scalar.all_of(a, b)
-    return floating("mul", a, b) if a.is_float else algebra.mul(a, b)
+    return floating(Op.MUL, a, b) if a.is_float else algebra.mul(a, b)
 
 
 def negative(a: Expr) -> Expr:
-    return floating("neg", a) if a.is_float else algebra.mul(a, -1)
+    return floating(Op.NEG, a) if a.is_float else algebra.mul(a, -1)
 
 
 def extreme(op: str, a: Expr, b: Expr) -> Expr:
     if a.dtype == BOOL:
-        return (scalar.any_of if op == "max" else scalar.all_of)(a, b)
+        return (scalar.any_of if op == Op.MAX else scalar.all_of)(a, b)
     if a.is_float:
         return floating(op, a, b)
-    return (algebra.maximum if op == "max" else algebra.minimum)(a, b)
+    return (algebra.maximum if op == Op.MAX else algebra.minimum)(a, b)
 
 
 @rule("add", "sub", "rsub")
@@ -109,14 +109,14 @@ def _div(call: Call, index: Index) -> Expr:
     if call.name == "div" and mode is None:
         # A GPU multiplies by the reciprocal of a scalar, which can differ in the last bit.
         if not _on_cpu(call) and _is_number(call, call.args["other"]):
-            return cast(floating("mul", a, floating("truediv", F1, b)), call.dtype)
-        return cast(floating("truediv", a, b), call.dtype)
+            return cast(floating(Op.MUL, a, floating(Op.TRUEDIV, F1, b)), call.dtype)
+        return cast(floating(Op.TRUEDIV, a, b), call.dtype)
     if a.is_float or not algebra.at_most(1, b):
         raise Decline(f"`{call.name}` is fused only for integers and a positive divisor")
     part = call.name in ("remainder", "fmod")
     quotient, remainder = algebra.divide(a, b)
     if mode == "trunc" or call.name == "fmod":
-        is_below = scalar.all_of(compare("lt", a, ZERO), compare("ne", remainder, ZERO))
+        is_below = scalar.all_of(compare(Op.LT, a, ZERO), compare(Op.NE, remainder, ZERO))
         quotient = algebra.add(quotient, cast(is_below, INT))
         remainder = algebra.sub(remainder, where(is_below, b, ZERO))
     return cast(remainder if part else quotient, call.dtype)
@@ -169,11 +169,11 @@ def _shift(call: Call, index: Index) -> Expr:
     dtype = _working_type(call)
     a, b = (_operand(call, x, index, dtype) for x in (call.source, call.args["other"]))
     width = const(8 * dtype.itemsize)
-    inside = scalar.all_of(compare("ge", b, ZERO), compare("lt", b, width))
+    inside = scalar.all_of(compare(Op.GE, b, ZERO), compare(Op.LT, b, width))
     b = algebra.minimum(algebra.maximum(b, 0), width.attr - 1)
     if call.name in ("lshift", "bitwise_left_shift"):
-        return cast(where(inside, cast(scalar.bitwise("shl", a, b), dtype), ZERO), call.dtype)
-    return cast(scalar.bitwise("shr", a, where(inside, b, const(63))), call.dtype)
+        return cast(where(inside, cast(scalar.bitwise(Op.SHL, a, b), dtype), ZERO), call.dtype)
+    return cast(scalar.bitwise(Op.SHR, a, where(inside, b, const(63))), call.dtype)
 
 
 @rule("logical_not", "bitwise_not")
@@ -201,7 +201,7 @@ def _masked_fill(call: Call, index: Index) -> Expr:
 @rule("tril", "triu")
 def _triangle(call: Call, index: Index) -> Expr:
     edge = algebra.add(index[-2], call.size(call.args["diagonal"]))
-    kept = compare("le" if call.name == "tril" else "ge", index[-1], edge)
+    kept = compare(Op.LE if call.name == "tril" else Op.GE, index[-1], edge)
     return where(kept, call.read(call.source, index), const(0, call.dtype))
 
 
@@ -216,19 +216,19 @@ def _convert(call: Call, index: Index) -> Expr:
 
 
 def _power(x: Expr, y: Expr) -> Expr:
-    if y.op == "const" and y.attr in (1, 2, 0.5, -1):
-        forms = {1: x, 2: times(x, x), 0.5: floating("sqrt", x), -1: floating("truediv", F1, x)}
+    if y.op == Op.CONST and y.attr in (1, 2, 0.5, -1):
+        forms = {1: x, 2: times(x, x), 0.5: floating(Op.SQRT, x), -1: floating(Op.TRUEDIV, F1, x)}
         return forms[y.attr]
-    return floating("exp2", y) if x is const(2.0) else floating("pow", x, y)
+    return floating(Op.EXP2, y) if x is const(2.0) else floating(Op.POW, x, y)
 
 
 def _whole_power(x: Expr, y: Expr) -> Expr:
-    if x.is_int and y.op == "const" and 0 <= y.attr <= 4:
+    if x.is_int and y.op == Op.CONST and 0 <= y.attr <= 4:
         return algebra.mul(*[x] * y.attr)
-    if x.is_int and x.op == "const" and x.attr > 0 and x.attr.bit_count() == 1:
+    if x.is_int and x.op == Op.CONST and x.attr > 0 and x.attr.bit_count() == 1:
         shift = algebra.mul(y, x.attr.bit_length() - 1)
         if algebra.within(shift, const(63)):
-            return scalar.bitwise("shl", ONE, shift)
+            return scalar.bitwise(Op.SHL, ONE, shift)
     raise Decline("`pow` of integers is fused only for a small exponent, or a base of 2, 4, 8 ...")
 
 
@@ -253,13 +253,13 @@ def _float_function(function: Callable[[Expr], Expr]) -> Callable[[Call, Index],
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     # A function of one float lifts the ATen operation of its name.
     **{op: functools.partial(floating, op) for op in Op if op.definition.signature == FUNCTION},
-    "reciprocal": lambda x: floating("truediv", F1, x),
-    "rsqrt": lambda x: floating("truediv", F1, floating("sqrt", x)),
-    "sigmoid": lambda x: floating("truediv", F1, plus(floating("exp", negative(x)), F1)),
-    "isnan": lambda x: compare("ne", x, x),
-    "isinf": lambda x: compare("eq", floating("abs", x), INF),
-    "isposinf": lambda x: compare("eq", x, INF),
-    "isneginf": lambda x: compare("eq", x, scalar.NEG_INF),
+    "reciprocal": lambda x: floating(Op.TRUEDIV, F1, x),
+    "rsqrt": lambda x: floating(Op.TRUEDIV, F1, floating(Op.SQRT, x)),
+    "sigmoid": lambda x: floating(Op.TRUEDIV, F1, plus(floating(Op.EXP, negative(x)), F1)),
+    "isnan": lambda x: compare(Op.NE, x, x),
+    "isinf": lambda x: compare(Op.EQ, floating(Op.ABS, x), INF),
+    "isposinf": lambda x: compare(Op.EQ, x, INF),
+    "isneginf": lambda x: compare(Op.EQ, x, scalar.NEG_INF),
 }
 RULES.update({name: _float_function(function) for name, function in _FUNCTIONS.items()})
 
@@ -270,7 +270,7 @@ def _sign(call: Call, index: Index) -> Expr:
     if x.dtype == BOOL:
         return x
     zero, one, minus = (const(n, FLOAT if x.is_float else INT) for n in (0, 1, -1))
-    return where(compare("gt", x, zero), one, where(compare("lt", x, zero), minus, zero))
+    return where(compare("gt", x, zero), one, where(compare(Op.LT, x, zero), minus, zero))
 
 
 @rule("neg", "abs")
@@ -279,8 +279,8 @@ def _negated(call: Call, index: Index) -> Expr:
     if call.name == "neg":
         return cast(negative(x), call.dtype)
     if x.is_float:
-        return floating("abs", x)
-    return x if algebra.nonnegative(x) else extreme("max", x, cast(negative(x), call.dtype))
+        return floating(Op.ABS, x)
+    return x if algebra.nonnegative(x) else extreme(Op.MAX, x, cast(negative(x), call.dtype))
 
 
 @rule("nan_to_num")
@@ -291,9 +291,9 @@ def _nan_to_num(call: Call, index: Index) -> Expr:
     limits = torch.finfo(call.dtype)
     result = x
     for name, test, default in (
-        ("posinf", compare("eq", x, INF), limits.max),
-        ("neginf", compare("eq", x, scalar.NEG_INF), limits.min),
-        ("nan", compare("ne", x, x), 0.0),
+        ("posinf", compare(Op.EQ, x, INF), limits.max),
+        ("neginf", compare(Op.EQ, x, scalar.NEG_INF), limits.min),
+        ("nan", compare(Op.NE, x, x), 0.0),
     ):
         fill = default if call.args[name] is None else call.args[name]
         result = where(test, _operand(call, fill, index, call.dtype), result)

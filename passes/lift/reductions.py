@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import BOOL, FLOAT, ONE, Expr, const
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F0, NEG_INF, cast, compare, floating, where
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -74,7 +75,7 @@ def _reduction(call: Call, index: Index) -> Expr:
 def _mean(call: Call, index: Index) -> Expr:
     extent, element = _reduced(call)
     total = call.reduce("sum", extent, index, element, "total")
-    return cast(floating("truediv", total, cast(extent, FLOAT)), call.dtype)
+    return cast(floating(Op.TRUEDIV, total, cast(extent, FLOAT)), call.dtype)
 
 
 def _shifted(x: Expr, shift: Expr) -> Expr:
@@ -89,11 +90,11 @@ def _logsumexp(call: Call, index: Index) -> Expr:
         return call.reduce("max", extent, at, element, "peak")
 
     def term(at: Index, k: Expr) -> Expr:
-        return floating("exp", _shifted(element(at, k), peak(at)))
+        return floating(Op.EXP, _shifted(element(at, k), peak(at)))
 
-    total = plus(floating("log", call.reduce("sum", extent, index, term, "mass")), peak(index))
+    total = plus(floating(Op.LOG, call.reduce("sum", extent, index, term, "mass")), peak(index))
     for end in (INF, NEG_INF):
-        total = where(compare("eq", peak(index), end), end, total)
+        total = where(compare(Op.EQ, peak(index), end), end, total)
     return cast(total, call.dtype)
 
 
@@ -102,7 +103,7 @@ def _softmax_parts(call: Call, extent: Expr, score: Body, row: Index) -> tuple[E
 
     def term(at: Index, k: Expr) -> Expr:
         return floating(
-            "exp", _shifted(score(at, k), call.reduce("max", extent, at, score, "peak"))
+            Op.EXP, _shifted(score(at, k), call.reduce("max", extent, at, score, "peak"))
         )
 
     return call.reduce("max", extent, row, score, "peak"), call.reduce(
@@ -123,10 +124,10 @@ def _softmax(call: Call, index: Index) -> Expr:
     peak, mass = _softmax_parts(call, call.shape()[dim], score, row)
     shifted = _shifted(score(row, index[dim]), peak)
     if call.name == "_log_softmax":
-        return cast(_shifted(shifted, floating("log", mass)), call.dtype)
-    result = cast(floating("truediv", floating("exp", shifted), mass), call.dtype)
+        return cast(_shifted(shifted, floating(Op.LOG, mass)), call.dtype)
+    result = cast(floating(Op.TRUEDIV, floating(Op.EXP, shifted), mass), call.dtype)
     return (
-        where(compare("eq", peak, NEG_INF), F0, result) if call.name == "_safe_softmax" else result
+        where(compare(Op.EQ, peak, NEG_INF), F0, result) if call.name == "_safe_softmax" else result
     )
 
 
@@ -156,14 +157,14 @@ def _sdpa(call: Call, index: Index) -> Expr:
             entry = call.read(mask, (*row, n))
             result = where(entry, result, NEG_INF) if entry.dtype == BOOL else plus(result, entry)
         return (
-            where(compare("le", n, row[-1]), result, NEG_INF) if call.args["is_causal"] else result
+            where(compare(Op.LE, n, row[-1]), result, NEG_INF) if call.args["is_causal"] else result
         )
 
     def weighted(at: Index, n: Expr) -> Expr:
         peak, mass = _softmax_parts(call, width, score, at[:-1])
-        p = floating("truediv", floating("exp", _shifted(score(at[:-1], n), peak)), mass)
+        p = floating(Op.TRUEDIV, floating(Op.EXP, _shifted(score(at[:-1], n), peak)), mass)
         return times(cast(p, call.dtype), cached(v, at[:-1], n, at[-1]))
 
     peak, _ = _softmax_parts(call, width, score, index[:-1])
     mixed = call.reduce("sum", width, index, weighted, "mixed")
-    return cast(where(compare("eq", peak, NEG_INF), F0, mixed), call.dtype)
+    return cast(where(compare(Op.EQ, peak, NEG_INF), F0, mixed), call.dtype)

@@ -6,6 +6,7 @@ import functools
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift.bits import reinterpreted
@@ -90,7 +91,7 @@ def _slice_start(call: Call) -> tuple[Expr, Expr]:
     start, extent = call.size(call.args["start"] or 0), call.shape(call.source)[call.dim()]
     if not algebra.nonnegative(start):
         wrapped = algebra.maximum(algebra.add(start, extent), 0)
-        start = scalar.where(scalar.compare("lt", start, ZERO), wrapped, start)
+        start = scalar.where(scalar.compare(Op.LT, start, ZERO), wrapped, start)
     # A start past the end gives an empty slice, which is never read.
     return start, call.size(call.args["step"])
 
@@ -111,9 +112,9 @@ def in_slice(call: Call, index: Index, extent: Expr) -> tuple[Expr, Index]:
         return FALSE, index
     position, between = algebra.divide(algebra.sub(index[dim], start), step)
     inside = scalar.all_of(
-        scalar.compare("ge", position, ZERO),
-        scalar.compare("lt", position, extent),
-        scalar.compare("eq", between, ZERO),
+        scalar.compare(Op.GE, position, ZERO),
+        scalar.compare(Op.LT, position, extent),
+        scalar.compare(Op.EQ, between, ZERO),
     )
     return inside, replaced(index, dim, algebra.maximum(clamped(position, extent), 0))
 
@@ -129,7 +130,7 @@ def _select(call: Call, index: Index) -> Expr:
 
 
 def _unselect(call: Call, index: Index) -> tuple[Expr, Index]:
-    return scalar.compare("eq", index[call.dim()], selected(call)), replaced(index, call.dim())
+    return scalar.compare(Op.EQ, index[call.dim()], selected(call)), replaced(index, call.dim())
 
 
 INVERSES.update(dict.fromkeys(RESHAPES, _unreshape))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, ZERO, Axis, Expr, const, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.passes.lift.joins import MAX_SEAMS
 
 Index = tuple[Expr, ...]
@@ -18,7 +19,7 @@ def fresh(shape: Sequence[Expr], prefix: str = "i") -> Index:
 
 
 def variables(*expressions: Expr) -> list[Expr]:
-    found = {v for e in expressions for v in e.free if v.op == "var"}
+    found = {v for e in expressions for v in e.free if v.op == Op.VAR}
     return sorted(found, key=lambda v: v.attr)
 
 
@@ -26,7 +27,7 @@ def splits(expressions: Iterable[Expr], among: Sequence[Expr]) -> dict[Expr, Exp
     """v = high * base + low, for each variable that meets a divisor of its extent."""
     found: dict[Expr, Expr] = {}
     for e in walk(*expressions):
-        if e.op not in ("div", "mod") or not e.args[1].static:
+        if e.op not in (Op.DIV, Op.MOD) or not e.args[1].static:
             continue
         for v in among:
             if v in found or v not in e.free:
@@ -51,11 +52,11 @@ def seams(expressions: Iterable[Expr], axis: Expr) -> list[int]:
     """The positions along a fixed axis at which a comparison with a constant flips."""
     found = set()
     for e in walk(*expressions):
-        if e.op == "ge" and e.args[0].is_int and axis in e.free:
+        if e.op == Op.GE and e.args[0].is_int and axis in e.free:
             slope, rest = algebra.coefficient(e.args[0], axis)
-            if slope.op == rest.op == "const" and abs(slope.attr) == 1:
+            if slope.op == rest.op == Op.CONST and abs(slope.attr) == 1:
                 found.add(-rest.attr if slope.attr > 0 else rest.attr + 1)
-    return sorted(x for x in found if axis.extent.op == "const" and 0 < x < axis.extent.attr)
+    return sorted(x for x in found if axis.extent.op == Op.CONST and 0 < x < axis.extent.attr)
 
 
 def pieces(axis: Expr, cuts: Sequence[int]) -> list[tuple[Expr, Expr]]:

@@ -9,13 +9,14 @@ import torch
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import FLOAT, Expr, const, depends, exact_in
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F0, F1, floating
 
 HALVES = (torch.bfloat16, torch.float16)
 
 
 def is_rounding(e: Expr) -> bool:
-    return e.op == "cast" and e.dtype in HALVES and e.args[0].is_float
+    return e.op == Op.CAST and e.dtype in HALVES and e.args[0].is_float
 
 
 def unrounded(e: Expr) -> Expr:
@@ -23,30 +24,30 @@ def unrounded(e: Expr) -> Expr:
 
 
 def reciprocal(e: Expr) -> Expr:
-    return floating("truediv", F1, e)
+    return floating(Op.TRUEDIV, F1, e)
 
 
 def product(factors: Iterable[Expr]) -> Expr:
     """Constants are folded into one, and reciprocals become a division."""
-    ordered = sorted(factors, key=lambda f: f.op != "const")
-    below = [f.args[1] for f in ordered if f.op == "truediv" and f.args[0] is F1]
-    above = [f for f in ordered if f.op != "truediv" or f.args[0] is not F1]
+    ordered = sorted(factors, key=lambda f: f.op != Op.CONST)
+    below = [f.args[1] for f in ordered if f.op == Op.TRUEDIV and f.args[0] is F1]
+    above = [f for f in ordered if f.op != Op.TRUEDIV or f.args[0] is not F1]
     top, bottom = (
-        functools.reduce(lambda a, b: floating("mul", a, b), x, F1) for x in (above, below)
+        functools.reduce(lambda a, b: floating(Op.MUL, a, b), x, F1) for x in (above, below)
     )
-    return floating("truediv", top, bottom)
+    return floating(Op.TRUEDIV, top, bottom)
 
 
 def flatten(e: Expr, enter: Callable[[Expr], bool]) -> list[Expr]:
     """The factors of `e`, looking inside products and roundings for which `enter` holds."""
-    if e.op not in ("mul", "truediv", "neg", "cast") or not enter(e):
+    if e.op not in (Op.MUL, Op.TRUEDIV, Op.NEG, Op.CAST) or not enter(e):
         return [e]
-    if e.op == "cast":
+    if e.op == Op.CAST:
         return flatten(e.args[0], enter) if is_rounding(e) else [e]
     first = flatten(e.args[0], enter)
-    if e.op == "mul":
+    if e.op == Op.MUL:
         return first + flatten(e.args[1], enter)
-    if e.op == "neg":
+    if e.op == Op.NEG:
         return [*first, const(-1.0)]
     return [f for f in first if f is not F1] + [reciprocal(f) for f in flatten(e.args[1], enter)]
 
@@ -60,7 +61,7 @@ def hoist(factors: Sequence[Expr], axes: Sequence[Expr]) -> tuple[list[Expr], li
     inner: list[Expr] = []
     outer: list[Expr] = []
     for factor in factors:
-        for part in flatten(factor, lambda e: e.op != "cast" and depends(e, axes)):
+        for part in flatten(factor, lambda e: e.op != Op.CAST and depends(e, axes)):
             if not depends(part, axes):
                 outer.append(part)
                 continue
@@ -90,7 +91,7 @@ def without_roundings(e: Expr, of: Iterable[Expr]) -> Expr:
         if not depends(x, slots):
             return x
         if is_rounding(x) or (
-            x.op == "add" and x.args[1].op == "const" and x.args[1].attr == F0.attr
+            x.op == Op.ADD and x.args[1].op == Op.CONST and x.args[1].attr == F0.attr
         ):
             return visit(x.args[0])
         return None

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ZERO, Expr, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene
@@ -21,7 +22,7 @@ class Access(NamedTuple):
 
 
 def _accesses(scene: Scene, source: Expr, offset: Expr, width: int) -> Iterator[Access]:
-    for option in find("buffer", source):
+    for option in find(Op.BUFFER, source):
         if isinstance(option.attr, Ref):
             base = nodes.value(option.attr.base)
             start = algebra.mul(scene.sizes.of(base.storage_offset()), base.element_size())
@@ -34,7 +35,7 @@ def writes(scene: Scene, nest: Nest) -> list[Access]:
 
 
 def reads(scene: Scene, nest: Nest) -> list[Access]:
-    loads = find("load", *spec.expressions(nest))
+    loads = find(Op.LOAD, *spec.expressions(nest))
     return [a for x in loads for a in _accesses(scene, x.args[0], x.args[1], x.dtype.itemsize)]
 
 
@@ -74,7 +75,7 @@ def private_columns(accesses: Sequence[Access], columns: Sequence[Expr]) -> bool
     across = parts[0][0]
     if len({(a.storage, a.width, part[0]) for a, part in zip(accesses, parts, strict=True)}) > 1:
         return False
-    if not across.free <= set(columns) or find("load", across):
+    if not across.free <= set(columns) or find(Op.LOAD, across):
         return False
     strides = algebra.strides(across)
     for period in (None, *strides.values()):

@@ -6,6 +6,7 @@ import dataclasses
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FALSE, TRUE, Expr, find, load, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 
 
@@ -15,11 +16,11 @@ def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], St
     Here `write(i)` stores row i if it is real, and else puts back what is there. A padding row
     therefore repeats the write of row a, or changes nothing.
     """
-    for choice in find("where", store.address) if valid is TRUE else ():
+    for choice in find(Op.WHERE, store.address) if valid is TRUE else ():
         real, row, other = choice.args
         if row not in axes or real.free != {row} or other.free:
             continue
-        checks = (e.args for e in find("index", store.address))
+        checks = (e.args for e in find(Op.INDEX, store.address))
         if not algebra.within(other, row.extent) and (choice, row.extent) not in checks:
             continue  # row a may be none of these rows
         rest = _substituted(store, choice, var("source", row.extent))

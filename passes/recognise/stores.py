@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Axis, Expr, find, make, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -105,7 +106,7 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
     nests = []
     for index in digits.cut(digits.fresh(_domain(call)), lift):
         element, value = lift(index)
-        if element.op != "load":
+        if element.op != Op.LOAD:
             raise Decline("the target is not a plain view of a tensor", write)
         lifter.require_current(element)
         store = Store(element.args[0], element.dtype, element.args[1], value)
@@ -134,8 +135,10 @@ def gather(scene: Scene, node: Node) -> Fusion:
         store = scene.result(Result(node), index, *lift(index))
         nests.append(_nest(scene, digits.variables(*index), store, TRUE))
     values = [store.value for nest in nests for store in nest.stores]
-    tables = [x for i in find("index", *values) for x in find("load", i) if find("load", x.args[1])]
-    if not any(find("div", x) for x in tables):
+    tables = [
+        x for i in find(Op.INDEX, *values) for x in find(Op.LOAD, i) if find(Op.LOAD, x.args[1])
+    ]
+    if not any(find(Op.DIV, x) for x in tables):
         raise Unrelated("no page is looked up for each row")
     scene.sizes.fix_divisors(values, [ref.base for ref in refs(*values)])
     step = Scatter(tuple(map(_as_bits, nests)))
@@ -220,7 +223,7 @@ def _reductions(lifter: Lifter, e: Expr, depth: int = 0) -> Expr:
     """A short maximum, as for a scale, is taken in the kernel. Other reductions are inputs."""
 
     def rule(x: Expr) -> Expr | None:
-        if x.op != "closed" or isinstance(x.attr, gathers.Filter):
+        if x.op != Op.CLOSED or isinstance(x.attr, gathers.Filter):
             return None
         extent = lifter.extent(x)
         if (
@@ -243,7 +246,7 @@ def _unfiltered(
     axes: list[Expr], store: Store, filters: list[Expr]
 ) -> tuple[list[Expr], Store, Expr]:
     """A write over the true points of a mask is one over all points, guarded by the mask."""
-    picks = find("closed", store.address, store.value) + [f for f in filters if f.args[0] in axes]
+    picks = find(Op.CLOSED, store.address, store.value) + [f for f in filters if f.args[0] in axes]
     if not picks:
         return axes, store, TRUE
     (j,), chosen = picks[0].args, picks[0].attr
@@ -253,7 +256,7 @@ def _unfiltered(
         )
     points = {p: chosen.points[p.attr.dim] for p in picks}
     store = spec.map_expressions(store, scalar.transform(points.get))
-    if j in store.address.free | store.value.free or find("closed", chosen.mask):
+    if j in store.address.free | store.value.free or find(Op.CLOSED, chosen.mask):
         raise Decline(
             "only one of the slots and the values is filtered by the mask",
             advice="index both by the mask, as in `cache[slots[real]] = k[real]`",
@@ -269,13 +272,15 @@ def _nest(
     scene: Scene, axes: list[Expr], store: Store, valid: Expr, tokens: Iterable[Expr] = ()
 ) -> Nest:
     """Rows are the axes that choose a slot or a scale; columns span an axis of the target."""
-    chosen = [e for e in walk(store.address, store.value) if e.op in ("index", "reduce")]
+    chosen = [e for e in walk(store.address, store.value) if e.op in (Op.INDEX, Op.REDUCE)]
     per_row = valid.free.union(tokens, *(e.free for e in chosen))
     columns = [v for v in axes if v not in per_row and v in store.address.free]
-    if isinstance(store.buffer.attr, Ref) and not any(e.free for e in find("index", store.address)):
+    if isinstance(store.buffer.attr, Ref) and not any(
+        e.free for e in find(Op.INDEX, store.address)
+    ):
         whole = set(scene.sizes.shape(store.buffer.attr.base)[1:])
         while len(columns) > 1 and (
-            columns[0].extent not in whole or columns[0].extent.op != "const"
+            columns[0].extent not in whole or columns[0].extent.op != Op.CONST
         ):
             del columns[0]
     rows = [v for v in axes if v not in columns]
@@ -290,7 +295,7 @@ def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
     same = [a for a in overlap.reads(scene, nest) if a.storage is written.storage]
     clashes = [a for a in same if not (alone and overlap.disjoint(a, written))]
     if (
-        alone and all(a == written for a in clashes) and not find("index", written.address)
+        alone and all(a == written for a in clashes) and not find(Op.INDEX, written.address)
     ) or not clashes:
         return nest
     if not alone or not overlap.private_columns([written, *clashes], nest.stores[0].columns):
@@ -301,18 +306,18 @@ def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
 def _as_bits(nest: Nest) -> Nest:
     """A plain copy moves integers, so that every dtype and every NaN arrives unchanged."""
     (store,) = nest.stores
-    if store.value.op != "load" or store.value.dtype != store.dtype or not store.value.is_float:
+    if store.value.op != Op.LOAD or store.value.dtype != store.dtype or not store.value.is_float:
         return nest
     bits = BITS[store.dtype.itemsize]
-    store = dataclasses.replace(store, dtype=bits, value=make("load", bits, store.value.args))
+    store = dataclasses.replace(store, dtype=bits, value=make(Op.LOAD, bits, store.value.args))
     return dataclasses.replace(nest, stores=(store,))
 
 
 def _label(scene: Scene, target: Node, nest: Nest, opaque: list[Ref]) -> str:
     """Rows that come out of a cache make a copy or a gather. New tokens make a write."""
     (store,) = nest.stores
-    indexed = any(e.free for e in find("index", store.address))
-    for x in find("load", store.value):
+    indexed = any(e.free for e in find(Op.INDEX, store.address))
+    for x in find(Op.LOAD, store.value):
         source = x.args[0].attr.base
         if x.args[0].attr in opaque and nodes.name(source) == "_to_copy":  # from another device
             moved = nodes.operands(source)[0]
@@ -322,7 +327,7 @@ def _label(scene: Scene, target: Node, nest: Nest, opaque: list[Ref]) -> str:
             continue
         shape, own = scene.sizes.shape(source), scene.sizes.shape(target)
         same = scene.memory.storage[source] is scene.memory.storage[target]
-        looked_up = any(e.free for e in find("index", x.args[1]))
+        looked_up = any(e.free for e in find(Op.INDEX, x.args[1]))
         if x is store.value and (same or len(shape) == len(own)) and indexed == looked_up:
             is_new = shape[0] in [v.extent for v in nest.rows] if indexed else len(shape) < 4
             if same or (shape[1:] == own[1:] and not is_new and (indexed or len(nest.rows) == 0)):
