@@ -62,7 +62,7 @@ class Launcher:
         if isinstance(source.schedule, Planned):
             return self._planned(source.schedule, arguments, *counts)
         clear = Launch("paged_clear", (1, 1), 1, follows=False)
-        return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 8 + arguments)
+        return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 10 + arguments)
 
     def _planned(self, schedule: Planned, arguments: list[int], *counts: int) -> Prepared:
         (unlike, alike, tokens, group), programs = counts, self._programs
@@ -73,21 +73,14 @@ class Launcher:
         block = 8 if schedule.by_row and tokens * group > height else 1
         seats = min(items, 1024) * (schedule.shares and 2 * group <= height)
         lines = min(max(tokens, seats) * group, height)
-        numbers = [
-            items,
-            alike,
-            row_tiles,
-            math.gcd(alike, programs),
-            block,
-            programs,
-            lines,
-            seats,
-        ]
+        lanes = math.gcd(alike, programs)
+        numbers = [items, alike, row_tiles, lanes, alike // lanes, programs // lanes]
+        numbers += [block, programs, lines, seats]
         regions = ((1 + programs) * _UNIT, (items + seats) * _UNIT, items * _UNIT)
         offsets = list(itertools.accumulate((ceil_div(n, 256) * 256 for n in regions), initial=0))
-        warps = min(max(ceil_div(items, 32), seats // 2, 8), 32)
+        warps = min(max(ceil_div(items, 32), 8), 32)
         plan = Launch("paged_plan", (1, 1), 32 * warps, follows=False)
-        merging = min(ceil_div(lines * schedule.features, 1024), 528 // programs)
+        merging = min(ceil_div(lines, 8), 400 // programs) * (schedule.features > 0)
         last = Launch("paged_merge", (programs, merging), 256) if merging else _CHECK
         partials = 2 * (programs * lines + seats * alike * group) * schedule.partial * 4
         return Prepared(

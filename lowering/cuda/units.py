@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FALSE, ONE, TRUE, Expr, const, depends, find
+from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, depends, find
 from compile_paged.ir.spec import RUN_VALUE, Tiled
 from compile_paged.lowering.cuda.operands import Lines
 from compile_paged.lowering.cuda.printer import Code
@@ -61,7 +61,8 @@ class Units:
         rest = outermost(keys, lambda e: e in self._lookups or e in apart)
         is_few = 2 * algebra.interval(self.group)[0] <= height
         is_table = any(not apart.isdisjoint(e.free) for e in self._lookups)
-        if is_few and is_table and apart.isdisjoint(rest) and self.step.live is TRUE:
+        is_plain = self.step.live is TRUE and self.step.lo is ZERO
+        if is_few and is_table and is_plain and apart.isdisjoint(rest):
             self._apart, self.shares = apart, True
 
     def _for_all_rows(self, c: Expr) -> Expr:
@@ -193,6 +194,10 @@ class Units:
         with code.function(f"Lookups look_up({UNIT}, i32 key, bool on)", "on"):
             self.bind(key="key")
             code.give(self._lookups)
+        with code.function(f"void warm_lookups({UNIT}, i32 key)"):
+            self.bind(key="key")
+            for e in self._lookups * self.shares:
+                code.line(f"prefetch<1>({code.place(e)});")
         with code.function("u32 mark(const Lookups& lookups)"):
             code.receive("lookups", self._lookups)
             code.line(f"return {' + '.join(['0u', *map(code.value, self._lookups)])};")

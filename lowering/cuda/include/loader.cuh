@@ -71,17 +71,21 @@ struct Loader<LINES, STAGES_WORDS, Op, Others...> {
   }
 
   INLINE void convert(const Call& call, const Unit& unit, i32 first, u32 wanted, u32 tile) const {
-    if constexpr (!Op::COPIED) UNROLL for (int pass = 0; pass < PASSES; pass++) {
+#pragma unroll(FETCHED ? PASSES : 1)
+    for (int pass = 0; pass < PASSES; pass++) if constexpr (!Op::COPIED) {
       const bool on = wanted >> owner(pass) & 1;
       Pointers at;
       if (!FETCHED || Op::PARTS) share(at, pass);
       u32 words[PANELS][(Op::WORDS + 3) / 4 * 4];
       chunks([&](int panel, i32 chunk) {
-        if constexpr (!FETCHED) return load_chunk<Op>(words[panel], call, at, chunk, on);
-        UNROLL for (int part = 0; 4 * part < Op::WORDS; part++) load16(words[panel] + 4 * part, target(tile, pass, panel, part));
-        Op::blocks(call, at, chunk, [&]<int SIZE, int WORD>(Block<SIZE, WORD> b) {
-          if (SIZE < 4) words[panel][WORD] >>= u64(b.from) % 4 * 8;
-        });
+        if constexpr (FETCHED) {
+          UNROLL for (int part = 0; 4 * part < Op::WORDS; part++) load16(words[panel] + 4 * part, target(tile, pass, panel, part));
+          Op::blocks(call, at, chunk, [&]<int SIZE, int WORD>(Block<SIZE, WORD> b) {
+            if (SIZE < 4) words[panel][WORD] >>= u64(b.from) % 4 * 8;
+          });
+        } else {
+          load_chunk<Op>(words[panel], call, at, chunk, on);
+        }
       });
       auto store = [&](auto make) {
         chunks([&](int panel, i32 chunk) {

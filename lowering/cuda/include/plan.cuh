@@ -23,6 +23,7 @@ INLINE Unit survey(const Call& call, u32 item) {
   const u32 tile = item % tiles, token = item / tiles % tokens;
   Unit unit{i32(item / tiles / tokens * (u32(call.alike) / u32(call.row_tiles))), i32(token * group + tile * ROWS)};
   unit.request = Spec::request(call, token), unit.inner_hi = NEVER;
+  if (Spec::SHARES) Spec::warm_lookups(call, unit, LEAST_PREFIX - 1);
   const i32 count = least(group - tile * ROWS, u32(ROWS)), last = unit.first + (Spec::BY_ROW ? count - 1 : 0);
 #pragma unroll 8
   for (i32 row = unit.first / Spec::STEP * Spec::STEP; row <= last; row += Spec::STEP)
@@ -50,22 +51,22 @@ INLINE void pack(const Call& call, Unit& unit, bool exists) {
   }
 }
 
-// The sum of `x` over the threads before this one. `total` gains the sum over all of them.
-template <class T>
-INLINE T exclusive_sum(T x, T& total) {
-  __shared__ T warps[32];
-  auto running = [](T y) {
-    UNROLL for (int step = 1; step < 32; step *= 2)
-      if (const T below = __shfl_up_sync(WARP, y, step); lane() >= step) y += below;
-    return y;
-  };
-  const T own = running(x);
+// Over the threads before this one, the sum of `x` and how many are not 0. `totals` gains the same
+// over all threads.
+INLINE uint2 exclusive_sums(u32 x, uint2& totals) {
+  __shared__ uint2 warps[32];
+  const u32 warp = threadIdx.x / 32, present = __ballot_sync(WARP, x);
+  u32 running = x;
+  UNROLL for (int step = 1; step < 32; step *= 2)
+    if (const u32 below = __shfl_up_sync(WARP, running, step); lane() >= step) running += below;
   __syncthreads();
-  if (lane() == 31) warps[threadIdx.x / 32] = own;
+  if (lane() == 31) warps[warp] = {running, u32(__popc(present))};
   __syncthreads();
-  const T whole = lane() < blockDim.x / 32 ? warps[lane()] : 0, sums = running(whole);
-  total += __shfl_sync(WARP, sums, 31);
-  return own - x + __shfl_sync(WARP, sums - whole, threadIdx.x / 32);
+  const uint2 whole = warps[lane()];
+  auto sum = [](u32 y, u32 count) { return __reduce_add_sync(WARP, lane() < count ? y : 0); };
+  const uint2 before{totals.x + sum(whole.x, warp) + running - x, totals.y + sum(whole.y, warp) + __popc(present << 1 << 31 - lane())};
+  totals.x += sum(whole.x, blockDim.x / 32), totals.y += sum(whole.y, blockDim.x / 32);
+  return before;
 }
 
 // Eight buckets to an octave of cost. Within one, neighbours stay together and share their keys.
@@ -86,14 +87,12 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
   if (Spec::SHARES) prefixes.clear();
   __syncthreads();
 
-  i32 units = 0;
-  i64 total = 0;
+  uint2 totals{};
+  u32 &total = totals.x, &units = totals.y;
   auto enrol = [&](Unit& unit) {
     const i32 cost = unit.count ? unit.cost() : 0;
-    i64 sum = 0;  // a count of units in its low bits, under their cost
-    const i64 before = exclusive_sum(i64(cost) << 11 | (cost > 0), sum);
-    unit.index = units + (before & 2047), unit.begin = total + (before >> 11);
-    units += sum & 2047, total += sum >> 11;
+    const uint2 before = exclusive_sums(cost, totals);
+    unit.begin = before.x, unit.index = before.y;
     if (cost) call.units[unit.index] = unit;
     return cost;
   };
@@ -104,14 +103,15 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
     unit = exists ? survey(call, first + thread) : Unit{};
     if (Spec::PACKED) pack(call, unit, exists);
     const i32 cost = enrol(unit);
+    if (!__any_sync(WARP, cost)) continue;
     if (cost) atomicAdd(places + bucket(unit), 1);
     const i32 top = __reduce_max_sync(WARP, cost), bottom = __reduce_min_sync(WARP, cost ? cost : NEVER);
     const i32 light = __reduce_add_sync(WARP, unit.is_light() ? cost : 0), tall = __reduce_add_sync(WARP, i32(!unit.is_light()));
     if (lane() == 0) atomicMax(&longest, top), atomicMin(&shortest, bottom), atomicAdd(&heavy, tall), atomicAdd(&light_cost, light);
   }
   __syncthreads();
-  const i32 copies = u32(call.alike) / u32(call.lanes), shares = u32(programs) / u32(call.lanes);
-  const bool is_held = units <= blockDim.x, fits = total * copies < 1 << 29;
+  const u32 copies = call.copies, shares = call.shares;
+  const bool is_held = units <= blockDim.x, fits = float(longest) * units * copies < 1 << 29;
   if (is_held && call.items > round) unit = thread < units ? call.units[thread] : Unit{};
 
   Unit joint{};
@@ -128,14 +128,14 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
   const float queued = most(most(float(longest), waves * shortest), even + tail);
   const float shared = most(even, float(LEAST_SHARE)) * (call.block > 1 && heavy ? 1.125f : 1) + MERGE_COST;
   const bool splits = joined || (shared < queued && fits);
-  const u32 quota = splits ? most((u32(total * copies) + shares - 1) / shares, u32(LEAST_SHARE)) : 0;
+  const u32 quota = splits ? most((total * copies + shares - 1) / shares, u32(LEAST_SHARE)) : 0;
   if (thread == 0) {
     plan.units = units, plan.heavy = heavy, plan.quota = quota, plan.total = total * copies;
-    plan.light_programs = programs * __fdividef(light_cost, total + 1) * 0.8f;
+    plan.light_programs = fits ? programs * __fdividef(light_cost, total + 1) * 0.8f : 0;
   }
   if (!splits) {
-    i32 ignored = 0;
-    const i32 before = exclusive_sum(thread < BUCKETS ? places[thread] : 0, ignored);
+    uint2 ignored{};
+    const i32 before = exclusive_sums(thread < BUCKETS ? places[thread] : 0, ignored).x;
     if (thread < BUCKETS) places[thread] = before;
     __syncthreads();
   }

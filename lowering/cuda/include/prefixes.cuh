@@ -9,17 +9,17 @@ constexpr i32 LEAST_PREFIX = 256;
 
 // How many keys a warp finds to lie at the same places in two units, of the first `limit`.
 INLINE i32 common_keys(const Call& call, const Unit& a, const Unit& b, i32 limit) {
-  constexpr int AT_ONCE = 16;
-  const i64 page = Spec::page(call);
-  i32 common = limit;
-  for (i64 first = 0; first < common; first += AT_ONCE * 32 * page) {
-    UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      const i32 key = least(first + (i * 32 + lane()) * page, limit - 1) / u32(page) * page;
-      if (Spec::look_up(call, a, key, true) != Spec::look_up(call, b, key, true)) common = least(common, key);
-    }
+  constexpr int AT_ONCE = sizeof(Lookups) > 4 ? 8 : 16;
+  const u32 page = Spec::page(call), pages = (limit - 1) / page + 1;
+  u32 common = pages;
+  for (u32 first = lane(); first - lane() < common; first += AT_ONCE * 32) {
+    Lookups found[AT_ONCE][2];
+    UNROLL for (int i = 0; i < 2 * AT_ONCE; i++)
+      found[i / 2][i % 2] = Spec::look_up(call, i % 2 ? a : b, least(first + i / 2 * 32, pages - 1) * page, true);
+    UNROLL for (int i = 0; i < AT_ONCE; i++) common = least(common, found[i][0] == found[i][1] ? pages : first + i * 32);
     common = __reduce_min_sync(WARP, common);
   }
-  return common / KEYS * KEYS;
+  return least(common * page, u32(limit)) / KEYS * KEYS;
 }
 
 struct Prefixes {
@@ -49,7 +49,7 @@ struct Prefixes {
     __syncthreads();
     for (i32 i = thread / 32; i < units; i += blockDim.x / 32) {
       if (leaders[i] < 0 || leaders[i] == i) continue;
-      const Unit own = fresh(call.units[i]), first = fresh(call.units[leaders[i]]);
+      const Unit own = call.units[i], first = call.units[leaders[i]];
       const i32 common = common_keys(call, own, first, least(own.inner_hi, first.inner_hi));
       if (common >= LEAST_PREFIX && lane() == 0) commons[i] = common, atomicMax(commons + leaders[i], common);
     }
@@ -57,7 +57,7 @@ struct Prefixes {
 
     // Members sit by leader, and then in order, so that no result depends on timing.
     i32 members = 0, earlier = 0, rank = 0, size = 0;
-    for (i32 i = 0; i < units; i++) {
+    if (able || thread == 0) for (i32 i = 0; i < units; i++) {
       const bool in = commons[i], fellow = in && leaders[i] == leader;
       members += in, earlier += in && leaders[i] < leader, size += fellow, rank += fellow && i < unit.index;
     }
@@ -66,15 +66,14 @@ struct Prefixes {
     __syncthreads();
     const i32 places = ROWS / group;
     if (joins && rank % places == 0) {
-      const Unit first = fresh(call.units[leader]);
+      const Unit first = call.units[leader];
       joint = {first.batch, 0, least(size - rank, places) * group, 0, 0, 0, 0, NEVER, 0, 0, first.request, JOINT, unit.seat};
       for (i32 i = 0; i * group < joint.count; i++)
         joint.hi = most(joint.hi, seated[unit.seat + i]), joint.inner_hi = least(joint.inner_hi, seated[unit.seat + i]);
     }
     unit.joint = unit.seat - rank % places;  // its first seat, until `seat` knows its index
     if (thread == 0) call.plan->members = members;
-    __syncthreads();
-    return members;
+    return __syncthreads_or(members);
   }
 
   INLINE void seat(const Call& call, Unit unit, const Unit& joint) {

@@ -133,7 +133,7 @@ struct Call {
   i64 items;       // candidates for a unit of work
   i64 alike;       // how many units each stands for: heads, say, that have the same bounds
   i64 row_tiles;   // the factor of `alike` that steps through tiles of rows
-  i64 lanes;       // a factor of `alike` and of `programs`
+  i64 lanes, copies, shares;  // `alike` is lanes times copies, and `programs` lanes times shares
   i64 block;       // how many units in a row tend to share their keys
   i64 programs;
   i64 lines;       // the rows of a partial result

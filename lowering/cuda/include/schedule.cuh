@@ -5,27 +5,25 @@
 // The shares among which one of a unit's `alike` is cut. Its overhead comes first, then its tiles.
 // Each tile goes to the share that holds it.
 struct Pieces {
-  u32 alike, origin, share, count;
+  u32 alike, lane, origin, share, count;
   i32 whole;  // where the result goes if it is not cut
 
-  INLINE Pieces(const Call& call, const Unit& unit, u32 alike, u32 quota) : alike(alike) {
-    const u32 lanes = call.lanes, programs = call.programs;
-    origin = unit.begin * (u32(call.alike) / lanes) + alike / lanes * unit.cost() + OVERHEAD;
+  INLINE Pieces(const Call& call, const Unit& unit, u32 copy, u32 lane, u32 quota) : lane(lane) {
+    alike = copy * u32(call.lanes) + lane, origin = unit.begin * u32(call.copies) + copy * unit.cost() + OVERHEAD;
     share = origin / quota, count = (origin + unit.tiles() - 1) / quota - share + 1;
     const u32 seat = ((unit.role == JOINT) * u32(call.alike) + alike) * u32(call.seats) + unit.seat;
-    whole = Spec::SHARES && unit.role ? 2 * programs * u32(call.lines) + seat * Spec::group(call) : -1;
+    whole = Spec::SHARES && unit.role ? 2 * u32(call.programs) * u32(call.lines) + seat * Spec::group(call) : -1;
   }
 
   INLINE i32 partial(const Call& call, u32 piece) const {
-    const u32 program = (share + piece) * u32(call.lanes) + alike % u32(call.lanes);
+    const u32 program = (share + piece) * u32(call.lanes) + lane;
     return count > 1 ? (2 * program + (piece == 0)) * u32(call.lines) : whole;
   }
 };
 
-// Which of a unit's `alike` this program has at a point of its share.
-INLINE u32 alike_at(const Call& call, const Unit& unit, u32 at) {
-  const u32 lanes = call.lanes;
-  return (at - unit.begin * (u32(call.alike) / lanes)) / unit.cost() * lanes + blockIdx.x % lanes;
+// Which copy of a unit lies at a point of the shares.
+INLINE u32 copy_at(const Call& call, const Unit& unit, u32 at) {
+  return (at - unit.begin * u32(call.copies)) / unit.cost();
 }
 
 INLINE void choose(const Call& call, Unit& unit, u32 alike) {
@@ -39,10 +37,12 @@ INLINE void choose(const Call& call, Unit& unit, u32 alike) {
 // Hands a program its jobs. It lives in shared memory, and one thread uses it.
 struct Dealer {
   Unit unit;
-  u32 units, heavy, light_programs, quota, at, limit;
+  u32 units, heavy, light_programs, quota, share, lane, at, limit;
 
   INLINE void begin(const Call& call) {
-    const u32 share = blockIdx.x / u32(call.lanes);
+    const u32 share = this->share = blockIdx.x / u32(call.lanes);
+    lane = blockIdx.x % u32(call.lanes);
+    await_previous(), start_next();  // the merge may then read the plan
     const int4 head = __ldcg((const int4*)call.plan), rest = __ldcg((const int4*)call.plan + 1);
     unit = fresh(call.plan->first[share]);
     units = head.y, heavy = head.z, light_programs = head.w, quota = rest.z;
@@ -70,14 +70,14 @@ struct Dealer {
   }
 
   INLINE void walk(const Call& call, Job& job) {
-    const u32 copies = u32(call.alike) / u32(call.lanes);
+    const u32 copies = call.copies;
     while (at < limit) {
       if (at >= (unit.begin + unit.cost()) * copies) unit = fresh(call.units[unit.index + 1]);
-      const Pieces pieces(call, unit, alike_at(call, unit, at), quota);
+      const Pieces pieces(call, unit, copy_at(call, unit, at), lane, quota);
       const u32 end = pieces.origin + unit.tiles();
       const i32 start = most(at, pieces.origin) - pieces.origin, stop = least(limit, end) - pieces.origin;
       at = end;
-      if (stop > start) return open(call, job, unit, pieces.alike, start, stop, pieces.partial(call, blockIdx.x / u32(call.lanes) - pieces.share));
+      if (stop > start) return open(call, job, unit, pieces.alike, start, stop, pieces.partial(call, share - pieces.share));
     }
     job.count = 0;
   }
@@ -93,7 +93,6 @@ struct Jobs {
   template <bool DEALS, class Work>
   INLINE void each(const Call& call, Work work) {
     const bool deals = DEALS && threadIdx.x % 128 == 0;
-    if (DEALS) await_previous(), start_next();  // the merge may then read the plan
     if (deals) dealer.begin(call);
     for (Ring ring(barriers);; ring.release()) {
       if (deals) ring.claim(), dealer.deal(call, jobs[ring.stage]), ring.fill();
