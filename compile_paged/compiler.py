@@ -71,8 +71,8 @@ def source_hash() -> str:
 
 def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, str]:
     """Give each step a target. The result says why any declined."""
-    first = lowering.resolve(options.target, device)
-    chosen = [lowering.choose(step, first, device) for step in call.program.steps]
+    lowering.resolve(options.target, device)
+    chosen = [lowering.choose(step, options.target, device) for step in call.program.steps]
     targets = tuple(name for name, _ in chosen)
     workspace = min(options.workspace_mib << 20, _ANY_MEMORY)
     call.program = dataclasses.replace(

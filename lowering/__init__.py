@@ -68,11 +68,20 @@ def preferred(device: torch.device) -> Iterator[tuple[str, str | None]]:
     return ((name, target(name).unavailable(device)) for name in names)
 
 
-def choose(step: Step, first: str, device: torch.device) -> tuple[str, dict[str, str]]:
-    """The first target in the chain that takes the step, and why each earlier one declined."""
+def choose(step: Step, asked: str, device: torch.device) -> tuple[str, dict[str, str]]:
+    """The first target in the chain that takes the step, and why each earlier one did not.
+
+    Under "auto", one that provides `defers(step, device)` may also leave it to a faster one.
+    """
+
+    def objection(own: Target) -> str | None:
+        defers = getattr(own, "defers", None) if asked == "auto" else None
+        reason = own.unavailable(device) or own.declines(step, device)
+        return reason or (defers(step, device) if defers else None)
+
     declined: dict[str, str] = {}
-    name = first
-    while reason := target(name).unavailable(device) or target(name).declines(step, device):
+    name = resolve(asked, device) if asked == "auto" else asked
+    while reason := objection(target(name)):
         declined[name] = reason
         if name not in _NEXT:
             raise NotImplementedError(f"target {name!r} declined: {reason}")

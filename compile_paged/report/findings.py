@@ -48,7 +48,7 @@ def on_reference(done: Outcome, fusion: Fusion) -> str:
     steps = [step for step, target in _steps(done, fusion) if target == "reference"]
     if not steps or done.target == "reference" or device.type in _OWN_DEVICES:
         return ""
-    declined = lowering.choose(steps[0], lowering.resolve(done.target, device), device)[1]
+    declined = lowering.choose(steps[0], done.target, device)[1]
     reasons = (_unavailable(done, device) | declined).items()
     return "; ".join(f"{name}: {why}" for name, why in reasons) or f"no target is for {device.type}"
 

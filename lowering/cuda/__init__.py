@@ -20,7 +20,7 @@ from compile_paged.lowering.cuda.source import Source
 from compile_paged.lowering.cuda.tuning import Unfit
 from compile_paged.lowering.cxx.formats import STORED
 
-__all__ = ["build", "cautions", "declines", "source", "unavailable"]
+__all__ = ["build", "cautions", "declines", "defers", "source", "unavailable"]
 
 _UNREAD = (torch.float64, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 
@@ -65,6 +65,10 @@ def declines(step: spec.Step, device: torch.device) -> str | None:
     except Unfit as why:
         return str(why)
     return None
+
+
+def defers(step: spec.Step, device: torch.device) -> str | None:
+    return None if triton.declines(step, device) else generate(step).slower
 
 
 def cautions(step: spec.Step, device: torch.device) -> list[str]:

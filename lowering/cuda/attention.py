@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -83,19 +84,21 @@ class _Attention:
     def source(self) -> Source:
         code, step, units = self.code, self.step, self.units
         cached = [*self.keys, *self.values]
+        rows = math.inf if step.runs else algebra.interval(units.group)[1]
+        converts = not all(x.copied for x in cached)
         config = tuning.attention(
-            math.inf if step.runs else algebra.interval(units.group)[1],
+            rows,
             sum(k.panels for k in self.keys),
             sum(v.panels for v in self.values),
-            converts=not all(x.copied for x in cached),
+            converts=converts,
             plain=self.core is PRODUCT and not self.noted and not units.row_mask,
             notes=sum(8 if code.kind(e) == "i64" else 4 for e in self.noted),
             masks=units.row_mask,
             waits=not are_copied(self.noted),
         )
         units.share([*self.noted, self.value, *(dot.k for dot in step.dots)], config.rows)
-        rows = Lines("bool on", "true", lambda _: units.bind("unit.first + line"))
-        queries = [(operand, rows) for operand in self.queries]
+        lines = Lines("bool on", "true", lambda _: units.bind("unit.first + line"))
+        queries = [(operand, lines) for operand in self.queries]
         with tiled.spec(units, config, config.rows, queries, self.keys, self.values):
             self._scores()
             self._outputs()
@@ -104,7 +107,11 @@ class _Attention:
         header = "latent" if self.is_latent else "attention"
         partial = self.width + ceil_div(len(self.weights), 8) * 8
         schedule = tiled.schedule(units, self.width, partial)
-        return assemble(code, config, step.operands, header, schedule, cached, SLACK=slack)
+        source = assemble(code, config, step.operands, header, schedule, cached, SLACK=slack)
+        if self.is_latent or rows > tuning.FEW_ROWS or (units.shares and not converts):
+            return source
+        gain = "unpacks keys in registers" if converts else "starts sooner"
+        return replace(source, slower=f"Triton {gain}, which wins for so few rows")
 
     def _scores(self) -> None:
         code, units = self.code, self.units

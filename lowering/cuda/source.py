@@ -48,6 +48,7 @@ class Source:
     arguments: tuple[Expr, ...]
     multiples: dict[Expr, int]  # buffers and static integers, and what must divide them
     narrow: bool  # the cache is loaded an element or two at a time
+    slower: str | None = None  # why Triton is the better choice, if it is
 
 
 def assemble(

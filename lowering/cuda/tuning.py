@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 SHARED = 228 << 10  # of a multiprocessor; each program loses 1 KiB to the system
+FEW_ROWS = 16  # that share their keys: one instruction of the older tensor cores holds them
 _RELAY = 9216  # what latent.cuh passes between its groups
 
 
