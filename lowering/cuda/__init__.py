@@ -85,7 +85,7 @@ def build(step: spec.Step, device: torch.device, workspace: int) -> Kernel:
 
     attempt: launch.Attempt = launch.Launcher(generate(step), device)
     if isinstance(step, spec.Indexer):
-        attempt = launch.ranked(step, attempt, triton.selector(step, device), workspace)
+        attempt = launch.ranked(step, attempt, workspace)
     portable = functools.cache(lambda: triton.build(step, device, workspace))
 
     def run(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:

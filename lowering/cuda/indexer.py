@@ -1,4 +1,4 @@
-"""An indexer's logits as the `Spec` of indexer.cuh. Triton's top-k then ranks them.
+"""An indexer's logits as the `Spec` of indexer.cuh. topk.cuh then ranks them.
 
 Rows go through a workspace some at a time. It is the last buffer, and the last three sizes are its
 first row, how many it holds and their spacing.
@@ -14,7 +14,7 @@ import torch
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, Expr, buffer, size
 from compile_paged.ir.spec import HEAD_SUM, Indexer
-from compile_paged.lowering.cuda import tiled, tuning
+from compile_paged.lowering.cuda import tiled, topk, tuning
 from compile_paged.lowering.cuda.operands import Lines, Operand
 from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cuda.source import Source, assemble
@@ -82,10 +82,11 @@ def generate(step: Indexer) -> Source:
         with code.function(f"float logit(const Call& call, const Row& row, {given})"):
             _receive(code, step, noted, "row", of_row, HEAD_SUM)
             code.line(f"return {code.value(step.logit)};")
-        with code.function(f"float* logits({UNIT}, i32 row)"):
+        with code.function(f"u32* logits({UNIT}, i32 row)"):
             units.bind("row")
             offset = f"i64({code.value(place)}) * {code.value(_PITCH)}"
-            code.line(f"return (float*){code.value(_LOGITS)} + {offset};")
+            code.line(f"return (u32*){code.value(_LOGITS)} + {offset};")
+    topk.define(code, step, axes, (_LOGITS, _FIRST, _PITCH))
     return assemble(code, config, step.operands, "indexer", tiled.schedule(units), keys)
 
 

@@ -13,7 +13,7 @@ import torch
 from compile_paged import torch_compat
 from compile_paged.ir.scalar import count, evaluate
 from compile_paged.ir.spec import Indexer
-from compile_paged.lowering import Kernel
+from compile_paged.lowering.cuda import topk
 from compile_paged.lowering.cuda.driver import Launch, Module
 from compile_paged.lowering.cuda.source import Planned, Source
 from compile_paged.lowering.ranges import LIMIT, ceil_div
@@ -60,7 +60,12 @@ class Launcher:
         if not all(counts):
             return Prepared((), 0, (), [])
         if isinstance(source.schedule, Planned):
-            return self._planned(source.schedule, arguments, *counts)
+            prepared = self._planned(source.schedule, arguments, *counts)
+            if source.kernel != "paged_indexer":
+                return prepared
+            threads = topk.threads(*sizes[-2:], self._programs // source.config.resident)
+            ranking = Launch("paged_topk", (sizes[-2], 1), threads)
+            return prepared._replace(launches=(*prepared.launches[:-1], ranking))
         clear = Launch("paged_clear", (1, 1), 1, follows=False)
         return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 10 + arguments)
 
@@ -105,7 +110,7 @@ class Launcher:
         return True
 
 
-def ranked(step: Indexer, logits: Attempt, select: Kernel, workspace: int) -> Attempt:
+def ranked(step: Indexer, logits: Attempt, workspace: int) -> Attempt:
     """As many rows at a time as the workspace holds."""
     extents = count((*step.batch, *step.rows)), step.key.extent
 
@@ -120,7 +125,6 @@ def ranked(step: Indexer, logits: Attempt, select: Kernel, workspace: int) -> At
             window = (*sizes, first, min(chunk, points - first), pitch)
             if not logits(buffers, window):
                 return False
-            select(buffers, window)
         return True
 
     return run

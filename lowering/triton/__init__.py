@@ -21,7 +21,7 @@ from compile_paged.lowering.triton.names import stores
 if TYPE_CHECKING:
     from compile_paged.lowering.triton.plans import Plan, Variants
 
-__all__ = ["build", "cautions", "declines", "selector", "source", "unavailable"]
+__all__ = ["build", "cautions", "declines", "source", "unavailable"]
 
 _WIDEST = 1024  # elements of a product's operand: a tile holds all of them
 
@@ -73,31 +73,19 @@ def build(step: Step, device: torch.device, workspace: int) -> Kernel:
     return launch.kernel(_variants(step, _indexed(device)), workspace, _float32(step))
 
 
-def selector(step: Indexer, device: torch.device) -> Kernel:
-    """The top-k of a step with a rank, and all its outputs, from logits that another target made.
-
-    It takes the step's buffers and then the float32 logits; and its sizes and then `first`, `count`
-    and `pitch`. Points are counted over the batch and the rows, with a packed batch's token first.
-    Point `first + i` has its logits at `i * pitch`, of which only [lo, hi) are read.
-    """
-    from compile_paged.lowering.triton import launch
-
-    return launch.kernel(_variants(step, _indexed(device), "topk"), 0, float32=False)
-
-
-def planner(step: Step, skeleton: str = "") -> Callable[[Plan], None]:
+def planner(step: Step) -> Callable[[Plan], None]:
     """Skeletons import Triton, which need not be installed for `unavailable` to answer."""
     kind = next(k for k in (Attention, Indexer, Scatter, Expand) if isinstance(step, k))
-    module = importlib.import_module(f"{__name__}.{skeleton or kind.__name__.lower()}")
+    module = importlib.import_module(f"{__name__}.{kind.__name__.lower()}")
     return functools.partial(module.plan, step=step)
 
 
 @functools.cache
-def _variants(step: Step, device: torch.device, skeleton: str = "") -> Variants:
+def _variants(step: Step, device: torch.device) -> Variants:
     from compile_paged.lowering.triton.plans import Variants
 
     hardware = hardware_of(device)
-    return Variants(planner(step, skeleton), hardware, None if hardware.interpreted else device)
+    return Variants(planner(step), hardware, None if hardware.interpreted else device)
 
 
 def _indexed(device: torch.device) -> torch.device:

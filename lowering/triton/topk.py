@@ -4,23 +4,11 @@ from __future__ import annotations
 
 from compile_paged.ir.expr import FLOAT
 from compile_paged.ir.spec import COLUMN, LOGIT, Indexer
-from compile_paged.lowering.triton import printer, tiles, tuning
-from compile_paged.lowering.triton.plans import Plan
+from compile_paged.lowering.triton import printer, tiles
 from compile_paged.lowering.triton.printer import integer, value
 from compile_paged.lowering.triton.scope import I32
 from compile_paged.lowering.triton.tuning import TopkConfig
-from compile_paged.lowering.triton.writer import LOGITS, Axis, Source
-
-
-def plan(plan: Plan, step: Indexer) -> None:
-    """For logits that another target made. `lowering.triton.selector` describes the call."""
-    assert step.rank
-    *_, first, points, pitch = plan.call.sizes
-    if points * plan.count(step.rank):
-        plan.bounded(max(plan.count(step.key), first + points), "keys or rows")
-        plan.reserve("winners", points * plan.count(step.rank))
-        binary = plan.kernel(topk, step, tuning.topk(plan, step, False, True))
-        plan.launch(binary, points, first_point=first, pitch=pitch)
+from compile_paged.lowering.triton.writer import Axis, Source
 
 
 def topk(source: Source, step: Indexer, config: TopkConfig) -> None:
@@ -30,7 +18,7 @@ def topk(source: Source, step: Indexer, config: TopkConfig) -> None:
     source.threads(config.warps, registers=min(64 + config.depth, (1 << 16) // threads))
     source.declare("first_point", "pitch")
     source.follow()
-    logits = source.pointer(LOGITS, FLOAT) if config.foreign else source.region("logits", FLOAT)
+    logits = source.region("logits", FLOAT)
     with tiles.at_point(source, step, "first_point + tl.program_id(0)") as scope:
         lo, hi, width, k = (
             integer(scope, e) for e in (step.lo, step.hi, step.key.extent, step.rank.extent)

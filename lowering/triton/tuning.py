@@ -68,7 +68,6 @@ class TopkConfig:
     streams: bool  # a row may be longer than all that they hold
     listed: int  # winners that are written at a time
     checks: bool
-    foreign: bool  # another target made the logits
 
 
 @dataclass(frozen=True)
@@ -226,7 +225,7 @@ def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
             return
 
 
-def topk(plan: Plan, step: Indexer, checks: bool, foreign: bool = False) -> TopkConfig:
+def topk(plan: Plan, step: Indexer, checks: bool) -> TopkConfig:
     assert step.rank
     hardware = plan.hardware
     least, most = (128, 256) if hardware.interpreted else (4096, 32768)
@@ -235,7 +234,7 @@ def topk(plan: Plan, step: Indexer, checks: bool, foreign: bool = False) -> Topk
     k = step.rank.extent.attr if step.rank.extent.op == "const" else held
     listed = power_of_two(k, threads, 8 * threads)
     streams = held == most and not algebra.at_most(step.key.extent, most)
-    return TopkConfig(threads // hardware.warp, held // threads, streams, listed, checks, foreign)
+    return TopkConfig(threads // hardware.warp, held // threads, streams, listed, checks)
 
 
 def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[NestConfig, ...]:

@@ -26,7 +26,6 @@ from compile_paged.lowering.triton.hardware import Hardware
 from compile_paged.lowering.triton.tidy import tidy
 
 WORK = -1  # the slot of the scratch memory that a step's kernels share
-LOGITS = -2  # the slot of logits that another target made
 _LIBRARY = (arithmetic, conversions, pairs, schedule, softmax, topk)
 
 
@@ -84,7 +83,7 @@ class Source:
         self.vectors: set[int] = {WORK}  # the slots of the buffers that have such accesses
         self.remainders: set[Expr] = set()
         self.names: dict[str, str] = {}  # what to call some of the temporaries
-        self.buffers = {WORK: "work", LOGITS: "logits"}  # and some of the slots
+        self.buffers = {WORK: "work"}  # and some of the slots
         self._faults: dict[frozenset[Axis], str] = {}
         self._functions: list[str] = []
         self._captured: dict[str, list[str]] = {}

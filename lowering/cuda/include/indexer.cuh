@@ -2,6 +2,7 @@
 // a thread sums over heads in its own registers. Each group of four warps has its own queries.
 #pragma once
 #include "producer.cuh"
+#include "topk.cuh"
 
 constexpr int PAIRS = Spec::QUERY_LINES, OWN = PAIRS / Spec::HEADS, GROUPS = ROWS / OWN;
 constexpr int KEPT = (OWN + 1) / 2;  // queries whose logits a thread stores: the even or the odd ones
@@ -26,7 +27,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
       heads[j] = Spec::head(call, job, job.first + query, head, query < job.count);
     }
     Spec::Row rows[KEPT];
-    float* logits[KEPT];
+    u32* logits[KEPT];
     UNROLL for (int j = 0; j < KEPT; j++) {
       const i32 own = 2 * j + parity;
       rows[j] = Spec::row(call, job, job.first + base + own, own < OWN && base + own < job.count);
@@ -52,7 +53,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
         const float odd = OWN > 1 ? swap_add(sums[2 * j + 1][0], sums[2 * j + 1][1], side, 1) : 0;
         const float logit = Spec::logit(call, rows[j], note(line), key, swap_add(even, odd, parity, 2));
         const bool live = !Spec::MASKED || notes.live[Spec::ROW_MASK ? base + 2 * j + parity : 0][line / 32] >> line % 32 & 1;
-        if (rows[j].lo <= key && key < rows[j].hi) logits[j][key] = live ? logit : Spec::fill();
+        if (rows[j].lo <= key && key < rows[j].hi) logits[j][key] = grade_of(live ? logit : Spec::fill());
       }
     };
     take(query_ring);

@@ -69,8 +69,8 @@ INLINE Owner owner_of(const Call& call, const Unit& unit, u32 row, u32 group) {
 
 extern "C" __device__ void __assertfail(const char*, const char*, u32, const char*, size_t);
 
-INLINE void raise_faults(const Call& call) {
-  if (blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0 && __ldcg(call.fault()))
+INLINE void raise_faults(const Call& call, bool in_every_program = false) {
+  if ((in_every_program || (blockIdx.x == 0 && blockIdx.y == 0)) && threadIdx.x == 0 && __ldcg(call.fault()))
     __assertfail("index out of bounds", "compile_paged", 0, "a fused op", 1);
 }
 
