@@ -18,7 +18,7 @@ def filled(variables: Sequence[Expr]) -> Expr:
     return scalar.all_of(*(scalar.compare("ge", v.extent, ONE) for v in variables))
 
 
-def _replace(body: Sequence[Expr], mapping: dict[Expr, Expr]) -> tuple[Expr, ...]:
+def replace(body: Sequence[Expr], mapping: dict[Expr, Expr]) -> tuple[Expr, ...]:
     # A reduction depends on the rows alone, though its own axis may be one of the columns.
     keep = scalar.transform(lambda e: mapping.get(e) if e.free & mapping.keys() else e)
     return tuple(map(keep, body))
@@ -35,7 +35,7 @@ def merged(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
         high, low = variables[-2:]
         flat = var(f"{high.attr},{low.attr}", scalar.count((high, low)))
         digits = algebra.divide(flat, low.extent)
-        joined = _replace(body, dict(zip((high, low), digits, strict=True)))
+        joined = replace(body, dict(zip((high, low), digits, strict=True)))
         if _divisions(joined, flat):
             break
         variables, body = (*variables[:-2], flat), joined
@@ -62,7 +62,7 @@ def _split(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
     if not by:
         return tuple(variables), tuple(body)
     high, low = var(f"{v.attr}//", const(v.extent.attr // by)), var(f"{v.attr}%", const(by))
-    return (*outer, high, low), _replace(body, {v: algebra.add(algebra.mul(high, by), low)})
+    return (*outer, high, low), replace(body, {v: algebra.add(algebra.mul(high, by), low)})
 
 
 def pieces(variables: Sequence[Expr], body: Sequence[Expr]) -> list[Loops]:
@@ -76,5 +76,5 @@ def pieces(variables: Sequence[Expr], body: Sequence[Expr]) -> list[Loops]:
     found = []
     for start, stop in itertools.pairwise((0, *cuts, v.extent.attr)):
         part = var(f"{v.attr}+", const(stop - start))
-        found.append(_split((*outer, part), _replace(body, {v: algebra.add(part, start)})))
+        found.append(_split((*outer, part), replace(body, {v: algebra.add(part, start)})))
     return found

@@ -37,7 +37,7 @@ def _product(
         code.unflatten(outer, f"first / {code.value(inner)}")
         start = code.let("i64", f"first % {code.value(inner)}")
         code.hoist(store.buffer, store.address, store.value)
-        with code.count("0", "count", simd="") as i:
+        with code.count("0", "count", simd=True) as i:
             code.unflatten(store.columns[-1:], f"{start} + {i}")
             code.bind(spec.dot_slot(0), f"values[{i}]")
             code.assign(store)

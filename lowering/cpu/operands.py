@@ -83,7 +83,7 @@ def queries(
         bind_tile()
         with code.count("0", "tile.rows") as r:
             code.unflatten(rows, f"tile.first + {r}")
-            with code.loops([head] if head else [], e, simd=None):
+            with code.loops([head] if head else [], e, simd=False):
                 line = f"{r} * {code.value(head.extent)} + {code.value(head)}" if head else r
                 _fill(code, _row(code, line), axis, e)
     return name

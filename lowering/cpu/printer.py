@@ -9,6 +9,7 @@ from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, var
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.cpu import columns
+from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import Printer
 
 _VECTOR_CALLS = {"exp": "simd_exp", "exp2": "simd_exp2", "tanh": "simd_tanh"}
@@ -55,20 +56,21 @@ class Code(Printer):
             yield
 
     @contextmanager
-    def count(self, begin: str, end: str, simd: str | None = None) -> Iterator[str]:
-        """A loop. Give `simd`, the pragma's clauses, if its turns are independent."""
+    def count(self, begin: str, end: str, simd: bool = False) -> Iterator[str]:
+        """A loop. With `simd`, its turns are independent.
+
+        A reduction is left for the compiler to find: GCC joins the lanes of OpenMP's one by one.
+        """
         i, start = self.name("j"), len(self._lines)
         self._plain = True
         with self.block(f"for (i64 {i} = {begin}; {i} < {end}; {i}++)"):
             yield i
-        if simd is not None and self._plain:
-            self._lines.insert(start, f"#pragma omp simd {simd}".rstrip())
+        if simd and self._plain:
+            self._lines.insert(start, "#pragma omp simd")
         self._plain = False
 
     @contextmanager
-    def loops(
-        self, variables: Sequence[Expr], *body: Expr, simd: str | None = ""
-    ) -> Iterator[None]:
+    def loops(self, variables: Sequence[Expr], *body: Expr, simd: bool = True) -> Iterator[None]:
         """Every point of the variables, with each part of `body` computed as far out as it can."""
         with ExitStack() as stack:
             stack.enter_context(self.when(columns.filled(variables)))
@@ -117,12 +119,25 @@ class Code(Printer):
         if axis in self._known:  # also the variable of an enclosing loop
             axis = var(self.name("axis"), axis.extent)
             body = scalar.substitute(body, {e.args[0]: axis})
+        if e.attr == "max" and body.op == "abs":
+            return self._largest_magnitude(axis, body.args[0])
         best, kind = self.name("best"), "i32" if e.is_float else "i64"
         top = f"__INT{kind[1:]}_MAX__"
         worst, nan = (f"-{top} - 1", top) if e.attr == "max" else (top, f"-{top} - 1")
         self.line(f"{kind} {best} = {worst};")
-        with self.loops([axis], body, simd=f"reduction({e.attr}: {best})"):
+        with self.loops([axis], body, simd=False):
             x = self.value(body)
             x = self.let(kind, f"to_order({x}, {nan})") if e.is_float else x
             self.line(f"{best} = {x} {'>' if e.attr == 'max' else '<'} {best} ? {x} : {best};")
         return f"from_order({best})" if e.is_float else best
+
+    def _largest_magnitude(self, axis: Expr, x: Expr) -> str:
+        """Without their signs, floats sort as their bits do, and NaN comes last."""
+        narrow = x.op == "load" and x.dtype.itemsize == 2
+        best, kind = self.name("best"), "i16" if narrow else "i32"
+        self.line(f"{kind} {best} = 0;")
+        with self.loops([axis], x, simd=False):
+            bits = self.stored(x, x.dtype) if narrow else f"to_bits({self.value(x)})"
+            bits = self.let(kind, f"{bits} & __INT{kind[1:]}_MAX__")
+            self.line(f"{best} = {bits} > {best} ? {bits} : {best};")
+        return formats.decode(best, x.dtype) if narrow else f"from_bits({best})"

@@ -88,7 +88,7 @@ class _Tiles:
             code.line(f"if ({code.value(dead)}) return;")
             plain = scalar.all_of(*(c for c in scalar.conjuncts(live) if not find("index", c)))
             code.hoist(plain)
-            with code.count("lo", "hi", simd="") as j:
+            with code.count("lo", "hi", simd=True) as j:
                 code.bind(key, j)
                 with code.when(TRUE if plain is live else live):
                     code.line(f"out[{j} - start] = {code.value(plain)};")
@@ -118,7 +118,7 @@ class _Tiles:
         """Runs over all KEYS lanes, dead ones too, unless something is read for a row and a key."""
         code = self.code
         code.hoist(*results)
-        with code.count("0", "KEYS", simd="") as j, ExitStack() as stack:
+        with code.count("0", "KEYS", simd=True) as j, ExitStack() as stack:
             for e, name in self.staged.items():
                 code.bind(e, f"{name}[{j}]")
             used = frozenset().union(*(e.free for e in results))
@@ -196,7 +196,7 @@ def attention(step: spec.Attention) -> Code:
 
 
 def _mask(code: Code, result: str, dead: str) -> None:
-    with code.count("0", "KEYS", simd="") as j:
+    with code.count("0", "KEYS", simd=True) as j:
         kept = code.let("float", result.format(j))
         code.line(f"{result.format(j)} = alive[{j}] ? {kept} : {dead};")
 
@@ -207,9 +207,9 @@ def indexer(step: spec.Indexer) -> Code:
     with tiles.scoring(step.term, step.logit) as r:
         start, pool = ("-INF", "nan_max({}, {})") if step.pool == "max" else ("0", "{} + {}")
         code.line("float total[KEYS];")
-        with code.count("0", "KEYS", simd="") as j:
+        with code.count("0", "KEYS", simd=True) as j:
             code.line(f"total[{j}] = {start};")
-        with code.loops([step.head], step.term, simd=None):
+        with code.loops([step.head], step.term, simd=False):
             line = f"{r} * {code.value(step.head.extent)} + {code.value(step.head)}"
             with tiles.each_key(line, step.term) as j:
                 code.line(f"total[{j}] = {pool.format(f'total[{j}]', code.value(step.term))};")

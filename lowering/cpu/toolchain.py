@@ -61,6 +61,8 @@ def library(source: str, *, contract: bool = False) -> ctypes.CDLL:
     """With `contract`, a multiply and an add may share one rounding."""
     command = _command()
     options = [f"-ffp-contract={'fast' if contract else 'off'}", f"-DLANES={lanes()}"]
+    if not contract:
+        options.append("-ftree-vectorize")
     if lanes() == 16:
         options.append("-mprefer-vector-width=512")
 

@@ -205,7 +205,7 @@ class Row:
             out = code.name("lanes")
             code.line(f"{'float' if e.is_float else 'i32'} {out}[LANES];")
             code.hoist(e)
-            with code.count("0", "LANES", simd="") as lane:
+            with code.count("0", "LANES", simd=True) as lane:
                 for x, vector in inputs.items():
                     code.bind(x, f"{'u32' * (x.dtype == torch.uint32)}({vector}[{lane}])")
                 sign = "" if e.is_float or e.is_int else "-"

@@ -2,6 +2,13 @@
 #pragma once
 #include "prelude.h"
 
+// Starts to fetch a stretch of which `used` bytes will be touched, unless they are few and far apart.
+INLINE void fetch_between(const void* first, const void* last, i64 used) {
+  const u64 span = (u64)last - (u64)first;
+  if (span > 2 * u64(used) || span > 16384) return;
+  for (u64 at = 0; at <= span; at += LINE) __builtin_prefetch((const char*)first + at, 0, 2);
+}
+
 struct Job {
   void (*run)(Call&, i64 begin, i64 end);
   i64 tasks, elements;  // `elements` in all the tasks together

@@ -4,8 +4,6 @@
 #pragma once
 #include "specs.h"
 
-constexpr i64 LINE = 64;
-
 // A loop ticks once for every four vectors of floats that it reads, and fetches as much bfloat16.
 constexpr i64 FETCH = LANES == 16 ? 2 * LINE : LINE;
 

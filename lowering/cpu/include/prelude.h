@@ -14,6 +14,8 @@ typedef __UINT64_TYPE__ u64;
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INF __builtin_inff()
 
+constexpr i64 LINE = 64;  // of the cache, in bytes
+
 enum Fault : i64 { NO_FAULT, BAD_INDEX, NO_MEMORY };
 
 // One launch, filled in by launch.py. Every field is 64 bits wide.
@@ -139,8 +141,6 @@ template <u32 SIGN, int MANTISSA, int BIAS, i32 TOP, u32 NAN, u32 OVER, u32 ENDL
 struct Format {
   static constexpr int DROP = 23 - MANTISSA;
   static constexpr u32 REBIAS = u32(127 - BIAS) << 23;
-  // The float whose last bit weighs as much as the least subnormal.
-  static constexpr u32 GRID = REBIAS + (u32(DROP + 1) << 23);
 
   INLINE float decode(u32 b) {
     const u32 top = b * (0x80000000 / SIGN), code = (top & 0x7fffffff) / (0x80000000 / SIGN >> DROP);
@@ -153,15 +153,17 @@ struct Format {
   }
 
   INLINE u32 encode(float x) {
-    const i32 a = to_bits(x) & 0x7fffffff;
-    const u32 normal = (a - REBIAS + (1 << (DROP - 1)) - 1 + (a >> DROP & 1)) >> DROP;
-    const u32 subnormal = to_bits(from_bits(a) + from_bits(GRID)) - GRID;
-    i32 code = a < i32(REBIAS + (1 << 23)) ? subnormal : normal;
-    code = code > TOP ? OVER : code;
+    const i32 a = to_bits(x) & 0x7fffffff, limit = (OVER << DROP) + REBIAS, floor = REBIAS + (1 << 23);
+    const i32 capped = a < limit ? a : limit, exponent = capped & 0x7f800000;
+    const u32 power = exponent < floor ? floor : exponent;
+    // Adding a float whose last bit weighs as much as the code's rounds the rest away. Its mantissa
+    // takes off the bias.
+    const float grid = from_bits(power + (DROP << 23) + (-(floor >> DROP) & (2 * SIGN - 1)));
+    u32 code = to_bits(from_bits(capped) + grid) + (power >> DROP);
     if (OVER != ENDLESS) code = a == 0x7f800000 ? ENDLESS : code;
-    if (NAN != ENDLESS || NAN != OVER) code = a > 0x7f800000 ? NAN : code;
+    if (NAN != ENDLESS || NAN != OVER) code = x != x ? NAN : code;
     const u32 sign = to_bits(x) / (0x80000000 / SIGN) & SIGN;
-    return NAN == SIGN && code == 0 ? 0 : code | sign;
+    return NAN == SIGN && code % (2 * SIGN) == 0 ? 0 : (code | sign) % (2 * SIGN);
   }
 };
 
