@@ -15,7 +15,7 @@ def generate(step: spec.Expand) -> Code:
     sources = Sources(step.rows, (), [(step.row, step.axis, False)])
     sources.write(code, lambda: None)
     many = operands.Lines(0, False)
-    rows = operands.keyed(code, lambda: None, sources, step.axis, step.row, many)
+    rows = operands.keyed(code, lambda: None, sources, step.axis, step.row, many, {})
     products = [_product(code, step, product, rows) for product in step.products]
     copies = scatter.write(code, spec.Nest(step.rows, step.copies)) if step.copies else []
     with code.entry():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -96,9 +96,12 @@ def keyed(
     axis: Expr,
     e: Expr,
     lines: Lines,
-    products: Collection[str] = ("dot",),
+    products: Mapping[str, torch.dtype],
 ) -> Callable[[], str]:
-    """Prints the reader. The result prints its `Operand`, once the entry point is open."""
+    """Prints the reader. The result prints its `Operand`, once the entry point is open.
+
+    `products` gives the type in which it may meet queries ("dot") and probabilities ("mix").
+    """
     width, lanes = axis.extent, toolchain.lanes()
     whole = width.op == "const" and width.attr > 0 and width.attr % (2 * lanes) == 0
     if whole and e in sources.each and sources.each[e].along is axis and e.dtype in _IN_PLACE:
@@ -132,8 +135,9 @@ def keyed(
     order = [d for vector in found for d in vector.elements]
     few = lines.fewest if len(found) * lanes == width.attr and len(found) <= _MOST_VECTORS else 0
     compute = "nullptr" if few and lines.fixed else f"unpack_rows<{name}>"
+    twins = {p: f"HAS_TWINS && {narrow(t) * (len(found) % 2 == 0)}" for p, t in products.items()}
     fused = [
-        f"unpack_and_{p}<{name}, {few}>" if few and p in products else "nullptr"
+        f"unpack_and_{p}<{name}, {few}, {twins[p]}>" if few and p in products else "nullptr"
         for p in ("dot", "mix")
     ]
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+
+import torch
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
@@ -40,15 +42,18 @@ class _Tiles:
             self._live()
         heads = [head] if head else []
         self.lines = operands.Lines.of([*self.rows, *heads], [*self.alike, *heads])
+        mixing = {"mix": step.probabilities} if isinstance(step, spec.Attention) else {}
         self.dots = [
             (
                 operands.queries(self.code, self.bind_tile, self.rows, head, dot.axis, dot.q),
-                self.keyed(dot.axis, dot.k, ("dot", "mix") if i == shared else ("dot",)),
+                self.keyed(
+                    dot.axis, dot.k, {"dot": step.operands} | (mixing if i == shared else {})
+                ),
             )
             for i, dot in enumerate(step.dots)
         ]
 
-    def keyed(self, axis: Expr, e: Expr, products: Sequence[str]) -> Callable[[], str]:
+    def keyed(self, axis: Expr, e: Expr, products: Mapping[str, torch.dtype]) -> Callable[[], str]:
         return operands.keyed(
             self.code, self.bind_tile, self.sources, axis, e, self.lines, products
         )
@@ -166,8 +171,8 @@ def attention(step: spec.Attention) -> Code:
     tiles = _Tiles(step, None, reads, shared)
     code, value = tiles.code, lambda: "{}"
     if step.feature is not None and step.value is not None:
-        own = shared < 0
-        value = tiles.keyed(step.feature, step.value, ("mix",)) if own else tiles.dots[shared][1]
+        own, mixing = shared < 0, {"mix": step.probabilities}
+        value = tiles.keyed(step.feature, step.value, mixing) if own else tiles.dots[shared][1]
 
     factors = list(dict.fromkeys(e for e in (step.weight, *step.sums) if e is not scalar.F1))
     weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))
@@ -190,8 +195,8 @@ def attention(step: spec.Attention) -> Code:
 
     with code.entry():
         planes = f"{1 + len(factors)}, {weight}, {len(sums)}, {code.array('i64', map(str, sums))}"
-        mixing = f"{shared}, {operands.narrow(step.probabilities)}"
-        code.run_skeleton("Attention", tiles.struct(), value(), mixing, planes, "store")
+        flags = f"{shared}, {operands.narrow(step.probabilities)}"
+        code.run_skeleton("Attention", tiles.struct(), value(), flags, planes, "store")
     return code
 
 

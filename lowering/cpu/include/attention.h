@@ -5,7 +5,8 @@
 // A task holds up to this many rows: one tile, or low tiles of several siblings. Siblings are
 // usually the heads of one cache row, so taking them together reads memory in order.
 constexpr i64 TASK_ROWS = 128;
-constexpr i64 SHORTEST_SPLIT = 8 * KEYS;
+constexpr i64 TASK_BYTES = 320 << 10;  // of the keys and values in hand: what stays in L2
+constexpr i64 SHORTEST_SPLIT = 256;
 constexpr i64 BAND = 128;
 
 struct Task {
@@ -54,7 +55,7 @@ struct Attender {
     for (i64 r = 0; r < rows; r++) {
       Vec top = splat(state[r * pitch + padded]);
       UNROLL for (i64 j = 0; j < KEYS; j += LANES) top = larger(top, load(scores + r * KEYS + j));
-      raise_peak(state + r * pitch, largest_lane(top));
+      if (any_exceeds(top, state[r * pitch + padded])) raise_peak(state + r * pitch, largest_lane(top));
     }
     const float* peak = state + padded;
     for (i64 r = 0, step = pitch; r < rows; r++, peak += step) {
@@ -83,24 +84,22 @@ struct Attender {
     if (spec.value.mix && rows <= spec.value.few)
       return spec.value.mix(scorer.call, tile, keys, weights + first * KEYS, state + first * pitch,
                             pitch, scorer.ahead);
-    if (spec.shared >= 0 || values.read(scorer.call, tile, scorer.origins_of(member), keys, rows))
+    if (spec.shared >= 0 || values.read(scorer.call, tile, scorer.origins_of(member), keys))
       mix_panel(value_panel(), first, rows, keys.count, state);
   }
 
-  const Panel& value_panel() const {
+  Panel& value_panel() {
     return spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
   }
 
-  void mix_panel(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
+  void mix_panel(Panel& panel, i64 first, i64 rows, i64 count, float* state) {
 #define MIXERS(S, T) {BY_HEIGHT(mix_rows, S, T), mix_rows<TALL, FLOAT32, T>}
     static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][2][5] = {
         {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
         {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
     const Storage storage = panel.storage(rows);
-    const bool widened = panel.widened(rows);
     const bool paired = HAS_TWINS && spec.narrow && (rows >= MANY_LINES || storage == BFLOAT16);
-    for (i64 j = 0; j < count && paired && widened; j += 2)
-      weave(panel.floats + j * panel.pitch, (const float*)panel.row[j + 1], padded);
+    if (rows >= MANY_LINES) paired ? panel.weave(count) : panel.widen(count);
     for (i64 r = first; r < first + rows && paired; r++)
       pack_twins(weights + r * KEYS, KEYS, weights + r * KEYS);
     // All the rows take one band of the values while it is in L1.
@@ -172,11 +171,13 @@ EXPORT void skeleton(Call& call, const Attention& spec) {
 
   const i64 threads = threads_for(call, pairs * (dot_widths(tiled) + spec.value.width + 16));
   const i64 share = threads > 1 ? ceil_div(pairs, 8 * threads) : pairs;
+  i64 fetched = 1;
+  for (i64 i = 0; i < tiled.sources.count; i++) fetched += KEYS * tiled.sources.each[i].bytes;
   List<Task> tasks;
   i64 group = 1, waiting = 0;
   for (const Span& span : spans) {
     const i64 rows = span.tile.rows, length = span.hi - span.lo;
-    i64 together = least(tiled.siblings, TASK_ROWS / height);
+    i64 together = least(least(tiled.siblings, TASK_ROWS / height), TASK_BYTES / fetched);
     together = most(1, least(together, share / (rows * least(length + 1, SHORTEST_SPLIT))));
     group = most(group, together);
     const i64 stretch = most(SHORTEST_SPLIT, share / (rows * together));

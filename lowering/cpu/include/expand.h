@@ -48,11 +48,11 @@ EXPORT void skeleton(Call& call, const Expand& spec) {
     if (!product.columns) continue;
     const i64 depth = most(product.dot.key.width, 1);
     const i64 threads = threads_for(call, spec.rows * product.columns * depth);
-    const i64 widest = most(WIDE, least(PACKED_FLOATS / depth, 512));
+    const i64 widest = most(WIDE, least((PACKED_FLOATS << (HAS_TWINS && product.dot.narrow)) / depth, 512));
     const i64 block = round_up(ceil_div(product.columns, ceil_div(product.columns, widest)), STRIP);
     const i64 blocks = ceil_div(product.columns, block);
     const i64 share = ceil_div(spec.rows, ceil_div(16 * threads, blocks));
-    const i64 step = round_up(most(share, 8 * KEYS), KEYS);
+    const i64 step = round_up(most(share, 1024), KEYS);
     const auto run = [&](Projector& projector, i64 task) {
       const i64 first = task % blocks * block, begin = task / blocks * step;
       const Tile columns{0, 0, first, least(block, product.columns - first)};

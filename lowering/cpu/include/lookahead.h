@@ -61,6 +61,8 @@ class Lookahead {
     for (const Stretch* s = stretches; s < stretches + stretch_count; s++) {
       const Stretch own = *s;
       const i64 *shifts = keys.shifts + own.shift * KEYS, used = own.late == late ? keys.count : 0;
+      // A fetch waits for its page to be looked up. In a burst, several are looked up side by side.
+      for (i64 j = 0; j < used; j++) __builtin_prefetch((const void*)(own.begin + shifts[j]), 0, 2);
       for (i64 j = 0, begin = 0, end = 0; j < used; j++) {
         const i64 first = (own.begin + shifts[j]) & -LINE;
         const i64 start = begin <= first && first < end ? end : first;  // past the last key's lines

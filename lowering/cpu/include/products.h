@@ -60,28 +60,64 @@ struct Panel {
       for (i64 d = 0; d < width; d += LANES) store(line + d, load(line + d) * gain);
   }
 
-  bool read(Call& call, const Tile& tile, const char* const* origins, const Keys& keys, i64 lines) {
+  bool read(Call& call, const Tile& tile, const char* const* origins, const Keys& keys) {
     if (operand->storage == COMPUTED) {
       operand->compute(call, tile, keys, floats, pitch);
+      for (i64 j = 0; j < keys.count; j++) row[j] = floats + j * pitch;
     } else {
       const char* origin = origins[operand->source];
       const i64* shifts = keys.shifts + operand->shift * KEYS;
 #pragma omp simd
       for (i64 j = 0; j < KEYS; j++) row[j] = origin + shifts[j];
     }
-    if (widened(lines))
-      for (i64 j = 0; j < keys.count; j++) {
-        if (operand->storage != COMPUTED) widen(row[j], floats + j * pitch);
-        row[j] = floats + j * pitch;
-      }
     for (i64 j = keys.count; j % 4; j++) row[j] = floats + KEYS * pitch;
     return !failed(call);
   }
 
-  void widen(const void* from, float* to) const {
-    const i64 width = operand->width;
-    if (operand->storage == FLOAT32) return (void)__builtin_memcpy(to, from, 4 * width);
-    for (i64 d = 0; d < width; d += LANES) store(to + d, load_floats<BFLOAT16>((const u16*)from + d));
+  // Brings the rows into `floats`, unless they are there.
+  void widen(i64 count) {
+    for (i64 j = 0, width = operand->width; j < count && row[j] != floats + j * pitch; j++) {
+      float* to = floats + j * pitch;
+      const void* from = row[j];
+      if (operand->storage == FLOAT32) copy(from, width, to);
+      else
+        for (i64 d = 0; d < width; d += LANES) store(to + d, load_floats<BFLOAT16>((const u16*)from + d));
+      row[j] = to;
+    }
+  }
+
+  // Twins of neighbouring elements, [key][pitch].
+  void pair_up(i64 count, float* to) const {
+    for (i64 j = 0, width = operand->width; j < count; j++, to += pitch)
+      if (operand->storage == BFLOAT16) copy(row[j], width / 2, to);
+      else pack_twins((const float*)row[j], width, to);
+  }
+
+  // Each even row becomes the twins of itself and the next.
+  void weave(i64 count) {
+    const bool narrow = operand->storage == BFLOAT16 && row[0] != floats;
+    for (i64 j = 0, width = operand->width; j < count; j += 2) {
+      float* to = floats + j * pitch;
+      const void *first = row[j], *second = row[j + 1];
+      const auto widened = [](const void* from, i64 d) {
+        return (Bits)load_floats<BFLOAT16>((const u16*)from + d);
+      };
+      if (narrow)
+        for (i64 d = 0; d < width; d += LANES)
+          store(to + d, widened(first, d) >> 16 | widened(second, d));
+      else
+        for (i64 d = 0; d < width; d += LANES)
+          store(to + d, woven({load((const float*)first + d), load((const float*)second + d)}));
+      row[j] = to;
+    }
+  }
+
+  INLINE void copy(const void* from, i64 floats, float* to) {
+    for (i64 d = 0; d < floats; d += LANES) {
+      Vec v = load((const float*)from + d);
+      asm("" : "+r"(to));  // or the loop becomes a call
+      store(to + d, v);
+    }
   }
 };
 
@@ -104,15 +140,16 @@ struct Multiplier {
     twins = pairs_up ? arena.take<float>(KEYS * keys.pitch) : nullptr;
   }
 
+  bool fused(i64 lines) const { return dot->key.dot && lines <= dot->key.few; }
+
   bool uses_twins(i64 lines) const {
-    return HAS_TWINS && twins && (lines >= MANY_LINES || keys.storage(lines) == BFLOAT16);
+    return HAS_TWINS && twins && (lines >= MANY_LINES || dot->key.storage == BFLOAT16 || fused(lines));
   }
 
   bool read_keys(Call& call, const Tile& tile, const char* const* origins, const Keys& wanted,
                  i64 lines) {
-    if (!keys.read(call, tile, origins, wanted, lines)) return false;
-    for (i64 j = 0; j < wanted.count && lines >= MANY_LINES && uses_twins(lines); j++)
-      pack_twins(keys.floats + j * keys.pitch, dot->key.width, twins + j * keys.pitch);
+    if (!keys.read(call, tile, origins, wanted)) return false;
+    if (lines >= MANY_LINES) uses_twins(lines) ? keys.pair_up(wanted.count, twins) : keys.widen(wanted.count);
     return true;
   }
 

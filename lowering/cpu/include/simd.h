@@ -42,6 +42,19 @@ INLINE float add_lanes(Vec v) {
   return (q[0] + q[1]) + (q[2] + q[3]);
 }
 
+INLINE bool any_exceeds(Vec v, float limit) {
+#if LANES == 16
+  u16 found;
+  asm("vcmpltps %2, %1, %0" : "=k"(found) : "v"(splat(limit)), "v"(v));
+  return found;
+#elif LANES == 8
+  return __builtin_ia32_movmskps256((Vec)(v > limit));
+#else
+  const Ints found = v > limit;
+  return found[0] | found[1] | found[2] | found[3];
+#endif
+}
+
 INLINE float largest_lane(Vec v) {
   Quad q = quad(v, 0);
   UNROLL for (int i = 1; i < LANES / 4; i++) q = larger(q, quad(v, i));
@@ -123,29 +136,31 @@ INLINE Vec add_twin_products(Vec sum, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+// Neighbours become twins, rounded to nearest.
 INLINE Vec as_twins(Pair floats) {
   asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(floats.a) : "v"(floats.b));
   return floats.a;
+}
+// Each lane's first twin is from `a`, and its second from `b` or, if `alone`, zero.
+INLINE Vec woven(Pair floats, bool alone = false) {
+  const Bits order = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
+  Vec v = as_twins(floats);
+  asm("vpermw %0, %1, %0%{%2%}%{z%}" : "+v"(v) : "v"(order), "Yk"(alone ? 0x55555555u : ~0u));
+  return v;
 }
 #else
 constexpr bool HAS_TWINS = false;
 INLINE Vec add_twin_products(Vec, Vec, Vec) { __builtin_trap(); }
 INLINE Vec as_twins(Pair) { __builtin_trap(); }
+INLINE Vec woven(Pair, bool = false) { __builtin_trap(); }
 #endif
 
-// Neighbours become twins, in half the room. `width` is a multiple of WIDE; `to` may be `from`.
+// In half the room. `width` is a multiple of WIDE; `to` may be `from`.
 INLINE void pack_twins(const float* from, i64 width, float* to) {
   for (i64 d = 0; d < width; d += WIDE) store(to + d / 2, as_twins(load_pair<FLOAT32>(from, d)));
 }
 
 INLINE Vec join_twins(Bits low, Bits high) { return (Vec)((low & 0xffff) | (high & 0xffff0000)); }
-
-// Each element of `first` becomes the twin of itself and the same element of `second`.
-INLINE void weave(float* first, const float* second, i64 width) {
-  const auto rounded = [](const float* from) { return (Bits)round_to_bfloat16(load(from)); };
-  for (i64 e = 0; e < width; e += LANES)
-    store(first + e, join_twins(rounded(first + e) >> 16, rounded(second + e)));
-}
 
 // Two rows' elements as twins, in the order of load_pair<S>. Rows of floats were woven before.
 template <Storage S>
@@ -169,7 +184,10 @@ INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c
   if (!PACED) fetcher.skip(ceil_div(depth, 2) * PAIRS << TWINS);
   Vec sums[ROWS][2 * PAIRS];
   UNROLL for (int i = 0; i < ROWS; i++)
-    UNROLL for (int v = 0; v < 2 * PAIRS; v++) sums[i][v] = Vec{};
+    UNROLL for (int v = 0; v < 2 * PAIRS; v++) {
+      sums[i][v] = Vec{};
+      if (!PACED && v * LANES % 16 == 0) __builtin_prefetch(c + i * c_pitch + v * LANES, 1);
+    }
   // An odd depth runs one past its end, where `a` is zero and b(k) is too.
   for (i64 k = 0; k < depth; k += 2) {
     UNROLL for (int i = 0; i < PACED * PAIRS << TWINS; i++) fetcher.tick();

@@ -3,8 +3,9 @@
 #pragma once
 #include "prelude.h"
 
-// Keys are visited this many at a time. On Zen 3, 48 costs decode a tenth, in cache misses.
-constexpr i64 KEYS = 32;
+// Keys are visited this many at a time. Tall tiles gain a tenth from 64 on Zen 4, but on Zen 3,
+// whose L2 is half the size, 48 costs decode as much.
+constexpr i64 KEYS = LANES == 16 ? 64 : 32;
 
 // Neighbouring valid rows that share their keys. `point` and `first` are flat indices.
 struct Tile { i64 point, run, first, rows; };

@@ -166,8 +166,8 @@ struct Scorer {
     const i64 lines = tile.rows * spec.heads;
     for (i64 i = 0; i < spec.dot_count; i++) {
       Multiplier& own = multipliers[i];
-      if (const Operand& key = spec.dots[i].key; key.dot && lines <= key.few)
-        key.dot(call, tile, keys, own.queries + member * own.stride, dots + i * plane, ahead);
+      if (own.fused(lines))
+        spec.dots[i].key.dot(call, tile, keys, own.queries + member * own.stride, dots + i * plane, ahead);
       else if (own.read_keys(call, tile, origins_of(member), keys, lines))
         own.multiply(member, lines, keys.count, dots + i * plane, ahead);
       if (failed(call)) return false;

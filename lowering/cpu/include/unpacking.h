@@ -37,7 +37,8 @@ static void unpack_rows(Call& call, const Tile& tile, const Keys& keys, float* o
 }
 
 // out[i][j] = q[i] . key j, for LINES lines. Lines past the tile's are read, and give nonsense.
-template <class Rows, int LINES>
+// With TWINS, so are `q` and the key.
+template <class Rows, int LINES, bool TWINS>
 static void unpack_and_dot(Call& call, const Tile& tile, const Keys& keys, const float* q,
                            float* out, Lookahead& ahead) {
   constexpr i64 PITCH = pitch_for(Rows::VECTORS * LANES), TICKS = (Rows::BYTES + FETCH - 1) / FETCH;
@@ -49,9 +50,14 @@ static void unpack_and_dot(Call& call, const Tile& tile, const Keys& keys, const
       Vec sums[2][LINES];
       UNROLL for (int k = 0; k < 2; k++) {
         UNROLL for (int r = 0; r < LINES; r++) sums[k][r] = Vec{};
+        Vec last;
         row(least(j + k, count - 1), [&](int i, Vec x) INLINED {
           if (i * TICKS % Rows::VECTORS < TICKS) fetcher.tick();
-          UNROLL for (int r = 0; r < LINES; r++) add_to(sums[k][r], x, q + r * PITCH + i * LANES);
+          if (TWINS && i % 2) x = as_twins({last, x});
+          UNROLL for (int r = 0; r < LINES; r++)
+            if (!TWINS) add_to(sums[k][r], x, q + r * PITCH + i * LANES);
+            else if (i % 2) sums[k][r] = add_twin_products(sums[k][r], x, load(q + r * PITCH + i / 2 * LANES));
+          last = x;
         });
       }
       UNROLL for (int r = 0; r < LINES; r++) pairs[u64(j) / 2][r] = add_pairs(sums[0][r], sums[1][r]);
@@ -64,7 +70,7 @@ static void unpack_and_dot(Call& call, const Tile& tile, const Keys& keys, const
 
 // mixed[i][:] += sum over j of p[i][j] * value j, for as many vectors at a time as leave room for
 // their sums in the registers. The compiler drops the unpacking of the others.
-template <class Rows, int LINES, int FIRST = 0>
+template <class Rows, int LINES, bool TWINS, int FIRST = 0>
 static void unpack_and_mix(Call& call, const Tile& tile, const Keys& keys, const float* p,
                            float* mixed, i64 pitch, Lookahead& ahead) {
   constexpr int BAND = LINES > 8 * BROAD ? 1 : 8 * BROAD / LINES;
@@ -72,17 +78,32 @@ static void unpack_and_mix(Call& call, const Tile& tile, const Keys& keys, const
   constexpr i64 ALL = (Rows::BYTES + FETCH - 1) / FETCH;
   constexpr i64 TICKS = ALL * END / Rows::VECTORS - ALL * FIRST / Rows::VECTORS;
   const i64 count = keys.count;
-  Fetcher fetcher = TICKS ? ahead.claim(count * TICKS) : Fetcher{};
+  Fetcher fetcher = TICKS ? ahead.claim(round_up(count, 1 + TWINS) * TICKS) : Fetcher{};
+  alignas(64) float twins[LINES * KEYS / 2];
+  if (TWINS && !FIRST) pack_twins(p, LINES * KEYS, twins), p = twins;
   Vec sums[LINES][BAND];
   UNROLL for (int r = 0; r < LINES; r++)
     UNROLL for (int i = 0; i < BAND; i++) sums[r][i] = Vec{};
   Rows::each(call, tile, keys, [&](auto row) INLINED {
-    for (i64 j = 0; j < count; j++) {
+    for (i64 j = 0; j < count; j += 1 + TWINS) {
       UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
+      Vec first[BAND];
       row(j, [&](int i, Vec x) INLINED {
         if (i < FIRST || i >= END) return;
-        UNROLL for (int r = 0; r < LINES; r++) add_to(sums[r][i - FIRST], x, splat(p[r * KEYS + j]));
+        first[i - FIRST] = x;
+        UNROLL for (int r = 0; r < LINES * !TWINS; r++) add_to(sums[r][i - FIRST], x, splat(p[r * KEYS + j]));
       });
+      if constexpr (TWINS) {
+        UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
+        row(least(j + 1, count - 1), [&](int i, Vec x) INLINED {
+          if (i < FIRST || i >= END) return;
+          x = woven({first[i - FIRST], x}, j + 1 == count);
+          UNROLL for (int r = 0; r < LINES; r++) {
+            const Vec weights = (Vec)(load<u32>((const u16*)p + r * KEYS + j) + Bits{});
+            sums[r][i - FIRST] = add_twin_products(sums[r][i - FIRST], x, weights);
+          }
+        });
+      }
     }
   });
   UNROLL for (int r = 0; r < LINES; r++)
@@ -90,5 +111,5 @@ static void unpack_and_mix(Call& call, const Tile& tile, const Keys& keys, const
       if (float* out = mixed + r * pitch + i * LANES; r < tile.rows)
         store(out, load(out) + sums[r][i - FIRST]);
   if constexpr (END < Rows::VECTORS)
-    unpack_and_mix<Rows, LINES, END>(call, tile, keys, p, mixed, pitch, ahead);
+    unpack_and_mix<Rows, LINES, TWINS, END>(call, tile, keys, p, mixed, pitch, ahead);
 }
