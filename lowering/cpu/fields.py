@@ -34,10 +34,23 @@ class Stream(NamedTuple):
         return (max(self.offsets) + 1) * self.dtype.itemsize
 
 
+class Groups(NamedTuple):
+    """A value that many elements share, such as a scale. Each key's are computed beforehand."""
+
+    value: Expr  # a function of `words`
+    words: tuple[tuple[Expr, Stream], ...]  # with an offset for each group
+    offsets: tuple[int, ...]  # each element's group
+    dtype: torch.dtype = FLOAT
+
+    @property
+    def bytes(self) -> int:
+        return 4 * (max(self.offsets) + 1)
+
+
 class Field(NamedTuple):
     """Bits of a stream, read as a `dtype`, or as the index of an entry of `table`."""
 
-    stream: Stream
+    stream: Stream | Groups
     bits: int
     dtype: torch.dtype
     table: tuple[Expr, ...] = ()
@@ -59,8 +72,17 @@ def vectors(e: Expr, axis: Expr, outer: frozenset[Expr], lanes: int) -> list[Vec
         return None
     loads = {x: stream for x in find("load", e) if (stream := _stream(x, axis))}
     words = {x: slot(f"word{i}", x.dtype) for i, x in enumerate(loads)}
-    cutter = _Cutter({words[x]: stream for x, stream in loads.items()}, outer, lanes)
-    e = scalar.substitute(e, words)
+    streams: dict[Expr, Stream | Groups] = {words[x]: stream for x, stream in loads.items()}
+
+    def shared(x: Expr) -> Expr | None:
+        if not (found := _groups(x, {words[y]: s for y, s in loads.items()}, outer, lanes)):
+            return None
+        word = slot(f"word{len(streams)}")
+        streams[word] = found
+        return word
+
+    e = scalar.transform(shared)(scalar.substitute(e, words))
+    cutter = _Cutter(streams, outer, lanes)
     groups: dict[Expr, dict[int, Parts]] = defaultdict(dict)
     cut = functools.cache(cutter.cut)
     for d in range(axis.extent.attr):
@@ -85,10 +107,34 @@ def _stream(x: Expr, axis: Expr) -> Stream | None:
     return Stream(buffer, x.dtype, algebra.add(rest, least), offsets)
 
 
+def _groups(
+    e: Expr, streams: dict[Expr, Stream], outer: frozenset[Expr], lanes: int
+) -> Groups | None:
+    """`e` as groups, if it takes few values along the row, and some work to find each."""
+    words = [word for word in streams if word in e.free]
+    if not e.is_float or not words or not e.free <= {*words, *outer} or find("index", e):
+        return None
+    if e in streams and e.dtype in (FLOAT, torch.bfloat16):
+        return None
+    if any(word.is_int and bits.read(e, word).bit_count() < 8 for word in words):  # codes
+        return None
+    places = list(zip(*(streams[word].offsets for word in words), strict=True))
+    distinct = sorted(set(places))
+    if len(distinct) > min(len(places) // 8, 2 * lanes):
+        return None
+    own = (
+        streams[word]._replace(offsets=at)
+        for word, at in zip(words, zip(*distinct, strict=True), strict=True)
+    )
+    return Groups(e, tuple(zip(words, own, strict=True)), tuple(map(distinct.index, places)))
+
+
 class _Cutter:
     """Replaces the words of one element's expression by fields."""
 
-    def __init__(self, streams: dict[Expr, Stream], outer: frozenset[Expr], lanes: int) -> None:
+    def __init__(
+        self, streams: dict[Expr, Stream | Groups], outer: frozenset[Expr], lanes: int
+    ) -> None:
         self.streams, self._outer, self._lanes = streams, outer, lanes
         self._numbers: dict[Field, int] = {}
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, TRUE, Expr, find, holds
+from compile_paged.ir.expr import FLOAT, TRUE, Expr, exact_in, find, holds
 from compile_paged.lowering.cpu import columns, fields, toolchain, vectors
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cpu.sources import Sources
@@ -127,6 +127,7 @@ def keyed(
                     code.hoist(*find("index", e))
         code.hoist(unchecked)
         row = vectors.Row(code, found, lanes)
+        row.prepare(lambda j: sources.bind(code, j))
         code.line("const i64* const shifts = keys.shifts;")
         with code.block("loop([&](i64 j, auto use) INLINED", ");"):
             sources.bind(code, "j", "shifts")
@@ -135,9 +136,11 @@ def keyed(
     order = [d for vector in found for d in vector.elements]
     few = lines.fewest if len(found) * lanes == width.attr and len(found) <= _MOST_VECTORS else 0
     compute = "nullptr" if few and lines.fixed else f"unpack_rows<{name}>"
-    twins = {p: f"HAS_TWINS && {narrow(t) * (len(found) % 2 == 0)}" for p, t in products.items()}
+    twins = {p: narrow(t) * (p == "mix" or len(found) % 2 == 0) for p, t in products.items()}
     fused = [
-        f"unpack_and_{p}<{name}, {few}, {twins[p]}>" if few and p in products else "nullptr"
+        f"unpack_and_{p}<{name}, {few}, HAS_TWINS && {twins[p]}>"
+        if few and p in products
+        else "nullptr"
         for p in ("dot", "mix")
     ]
 
@@ -166,11 +169,13 @@ def _rows(code: Code, name: str, found: Sequence[fields.Vector]) -> Iterator[Non
     streams = {field.stream for vector in found for field, _ in vector.fields.values()}
     width = sum(len(vector.elements) for vector in found)
     size = min(sum(len(set(s.offsets)) * s.dtype.itemsize for s in streams), 2 * width)
+    exact = all(exact_in(vector.shape, torch.bfloat16) for vector in found)
     places = itertools.accumulate((len(vector.elements) for vector in found), initial=0)
     code.line("")
     with code.block(f"struct {name}", ";"):
         code.line(f"static constexpr i64 VECTORS = {len(found)}, BYTES = {size};")
         code.line(f"static constexpr i64 PLACES[] = {{{', '.join(map(str, places))}}};")
+        code.line(f"static constexpr bool EXACT = {int(exact)};")
         code.line("template <class Loop>")
         with code.block(
             "INLINE void each(Call& call, const Tile& tile, const Keys& keys, Loop loop)"

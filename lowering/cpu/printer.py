@@ -21,6 +21,7 @@ class Code(Printer):
     def __init__(self, *headers: str, exact: bool) -> None:
         super().__init__(headers, "__builtin_{}f", {} if exact else _VECTOR_CALLS)
         self.arguments: dict[tuple[str, int], int] = {}  # (op, slot) to its place in Call.arg
+        self.exact = exact
         self.cautions: set[str] = set()  # the slow paths that were taken
         self._plain = False  # whether the open loop has no inner loop and no way out
 

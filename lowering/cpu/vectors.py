@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, Expr, depends
 from compile_paged.lowering.cpu import bits
-from compile_paged.lowering.cpu.fields import Field, Stream, Vector
+from compile_paged.lowering.cpu.fields import Field, Groups, Stream, Vector
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import outermost
@@ -56,12 +56,41 @@ class Row:
     def __init__(self, code: Code, vectors: Sequence[Vector], lanes: int) -> None:
         self._code, self._vectors, self._lanes = code, vectors, lanes
         self._named: dict[str, str] = {}  # what the vectors share: words, scales
+        self._groups: dict[Groups, str] = {}  # where the key's lie
         self.gain = _E4M3_GAIN if all(map(_scales_with_e4m3, vectors)) else 1
         tables = dict.fromkeys(f.table for v in vectors for f, _ in v.fields.values() if f.table)
         self._tables = {
             table: code.array("float", [code.value(x) for x in table] * max(lanes // len(table), 1))
             for table in tables
         }
+
+    def prepare(self, bind_key: Callable[[str], None]) -> None:
+        """Computes the groups of all the keys, in a loop that fills its vectors."""
+        code = self._code
+        streams = dict.fromkeys(f.stream for v in self._vectors for f, _ in v.fields.values())
+        for groups in (s for s in streams if isinstance(s, Groups)):
+            count, out = groups.bytes // 4, code.name("groups")
+            raw = {word: code.name("raw") for word, _ in groups.words}
+            code.line(f"float {out}[KEYS * {count} + 2 * LANES];")
+            for word, name in raw.items():
+                code.line(f"{formats.STORED[word.dtype]} {name}[KEYS * {count}];")
+            with code.count("0", "KEYS") as j:
+                bind_key(f"least({j}, keys.count - 1)")
+                for word, stream in groups.words:
+                    start = f"(&{code.element(stream.buffer, stream.dtype, stream.start)})"
+                    if stream.offsets == tuple(range(count)):
+                        size = count * word.dtype.itemsize
+                        code.line(
+                            f"__builtin_memcpy({raw[word]} + {j} * {count}, {start}, {size});"
+                        )
+                        continue
+                    for i, offset in enumerate(stream.offsets):
+                        code.line(f"{raw[word]}[{j} * {count} + {i}] = {start}[{offset}];")
+            with code.count("0", f"KEYS * {count}", simd=True) as i:
+                for word, name in raw.items():
+                    code.bind(word, formats.decode(f"{name}[{i}]", word.dtype))
+                code.line(f"{out}[{i}] = {code.value(groups.value)};")
+            self._groups[groups] = f"{out} + j * {count}"
 
     def write(self) -> None:
         """Passes each vector, divided by `gain`, to `use`."""
@@ -82,8 +111,14 @@ class Row:
         return self._let(f"(const char*)&{element}")
 
     def _field(self, field: Field, at: list[int]) -> str:
+        if isinstance(field.stream, Groups):
+            low, groups = min(at) // 32, self._groups[field.stream]
+            low *= field.stream.bytes > 4 * self._lanes
+            far = max(at) // 32 - low >= self._lanes
+            a, b = (self._let(f"load({groups} + {low + i})") for i in (0, far * self._lanes))
+            return self._let(f"SHUFFLE(Bits, {a}, {b}, {_list(bit // 32 - low for bit in at)})")
         is_e4m3 = field.dtype == torch.float8_e4m3fn
-        if run := self._run(field, at):
+        if run := self._run(field.stream, at):
             return self._let(f"{run} * {_E4M3_GAIN // self.gain}.f") if is_e4m3 else run
         words, shifts = self._words(field.stream, at)
         down = f"{words} >> Bits{{{_list(shifts)}}}"
@@ -103,16 +138,16 @@ class Row:
             f"each_lane<Vec>([&](int lane) {{ return {decoded}; }})" + f" / {self.gain}.f" * is_e4m3
         )
 
-    def _run(self, field: Field, at: list[int]) -> str | None:
+    def _run(self, stream: Stream, at: list[int]) -> str | None:
         """Floats that lie side by side."""
-        storage, lanes = _STORAGE.get(field.stream.dtype), self._lanes
-        if not storage or at != list(range(at[0], at[0] + lanes * field.bits, field.bits)):
+        storage, lanes, width = _STORAGE.get(stream.dtype), self._lanes, 8 * stream.dtype.itemsize
+        if not storage or at != list(range(at[0], at[0] + lanes * width, width)):
             return None
-        start, first = self._start(field.stream), at[0] // 8
-        if field.bits > 8:
+        start, first = self._start(stream), at[0] // 8
+        if width > 8:
             return self._let(f"load_floats<{storage}>({start} + {first})")
         second = first // lanes % 2
-        if first + (2 - second) * lanes > field.stream.bytes:
+        if first + (2 - second) * lanes > stream.bytes:
             second = 1
         if first < second * lanes:
             return None
@@ -162,6 +197,10 @@ class Row:
     def _whole(self, e: Expr) -> str | None:
         """The operation on whole vectors, if it has such a form."""
         op, args, value = e.op, e.args, self._value
+        if op == "add" and args[1].op != "const":  # adding a constant is one way to round
+            for product, other in (args, args[::-1]):
+                if product.op == "mul" and depends(product, self._slots) and not self._code.exact:
+                    return f"multiply_add({', '.join(map(value, (*product.args, other)))})"
         if op in _INFIX:
             return f" {_INFIX[op]} ".join(map(value, args))
         if op in ("neg", "not"):

@@ -7,6 +7,8 @@
 // A loop ticks once for every four vectors of floats that it reads, and fetches as much bfloat16.
 constexpr i64 FETCH = LANES == 16 ? 2 * LINE : LINE;
 
+constexpr i64 PAGE = 4096;
+
 INLINE void fetch(u64 address) {
   for (i64 i = 0; i < FETCH; i += LINE) __builtin_prefetch((const void*)(address + i), 0, 2);
 }
@@ -33,7 +35,7 @@ class Lookahead {
   // The entries that the list of lines may need.
   static i64 room_for(const Sources& sources, i64 group) {
     i64 lines = 0;
-    for (i64 i = 0; i < sources.count; i++) lines += sources.each[i].bytes / FETCH + 2;
+    for (i64 i = 0; i < sources.count; i++) lines += sources.each[i].bytes / FETCH + 4;
     return group * KEYS * lines + 8;
   }
 
@@ -59,18 +61,24 @@ class Lookahead {
   void add(const Keys& keys, bool late) {
     u64* out = lines + count;
     for (const Stretch* s = stretches; s < stretches + stretch_count; s++) {
-      const Stretch own = *s;
-      const i64 *shifts = keys.shifts + own.shift * KEYS, used = own.late == late ? keys.count : 0;
+      if (s->late != late || !keys.count) continue;
+      // Keys that follow each other in memory make one range.
+      const i64 *shifts = keys.shifts + s->shift * KEYS, length = s->end - s->begin;
+      i64 first[KEYS], last[KEYS], n = 0;
+      first[0] = shifts[0];
+      for (i64 j = 1; j < keys.count; j++)
+        if (u64(shifts[j] - shifts[j - 1]) >= u64(length + LINE)) last[n] = shifts[j - 1], first[++n] = shifts[j];
+      last[n++] = shifts[keys.count - 1];
       // A fetch waits for its page to be looked up. In a burst, several are looked up side by side.
-      for (i64 j = 0; j < used; j++) __builtin_prefetch((const void*)(own.begin + shifts[j]), 0, 2);
-      for (i64 j = 0, begin = 0, end = 0; j < used; j++) {
-        const i64 first = (own.begin + shifts[j]) & -LINE;
-        const i64 start = begin <= first && first < end ? end : first;  // past the last key's lines
-        const i64 n = (most(own.end + shifts[j] - start, 0) + FETCH - 1) / u64(FETCH);
-        begin = first, end = start + n * FETCH;
+      for (i64 i = 0; i < n; i++)
+        for (i64 at = s->begin + first[i], end = s->end + last[i]; at < end; at = (at | (PAGE - 1)) + 1)
+          __builtin_prefetch((const void*)at, 0, 2);
+      for (i64 i = 0; i < n; i++) {
+        const i64 start = (s->begin + first[i]) & -LINE;
+        const i64 size = (s->end + last[i] - start + FETCH - 1) / u64(FETCH);
         Four four = Four{0, FETCH, 2 * FETCH, 3 * FETCH} + start;
-        for (i64 i = 0; i < n; i += 4, four += 4 * FETCH) __builtin_memcpy(out + i, &four, sizeof four);
-        out += n;
+        for (i64 k = 0; k < size; k += 4, four += 4 * FETCH) __builtin_memcpy(out + k, &four, sizeof four);
+        out += size;
       }
     }
     count = out - lines, *out = (u64)this;

@@ -136,22 +136,30 @@ INLINE Vec add_twin_products(Vec sum, Vec a, Vec b) {
   asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
-// Neighbours become twins, rounded to nearest.
-INLINE Vec as_twins(Pair floats) {
-  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(floats.a) : "v"(floats.b));
-  return floats.a;
+constexpr Bits EACH = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+// Neighbours become twins, rounded to nearest. It is quicker if they are known to be EXACT.
+template <bool EXACT = false>
+INLINE Vec as_twins(Pair x) {
+  if (EXACT) asm("vpermt2w %2, %1, %0" : "+v"(x.a) : "v"(EACH * 0x40004 + 0x30001), "v"(x.b));
+  else asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(x.a) : "v"(x.b));
+  return x.a;
 }
 // Each lane's first twin is from `a`, and its second from `b` or, if `alone`, zero.
-INLINE Vec woven(Pair floats, bool alone = false) {
-  const Bits order = Bits{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + 0x100000;
-  Vec v = as_twins(floats);
-  asm("vpermw %0, %1, %0%{%2%}%{z%}" : "+v"(v) : "v"(order), "Yk"(alone ? 0x55555555u : ~0u));
+template <bool EXACT = false>
+INLINE Vec woven(Pair x, bool alone = false) {
+  const u32 kept = alone ? 0x55555555 : ~0;
+  Vec v = EXACT ? x.a : as_twins(x);
+  if (EXACT)
+    asm("vpermt2w %3, %1, %0%{%2%}%{z%}" : "+v"(v) : "v"(EACH * 0x20002 + 0x210001), "Yk"(kept), "v"(x.b));
+  else asm("vpermw %0, %1, %0%{%2%}%{z%}" : "+v"(v) : "v"(EACH * 0x10001 + 0x100000), "Yk"(kept));
   return v;
 }
 #else
 constexpr bool HAS_TWINS = false;
 INLINE Vec add_twin_products(Vec, Vec, Vec) { __builtin_trap(); }
+template <bool = false>
 INLINE Vec as_twins(Pair) { __builtin_trap(); }
+template <bool = false>
 INLINE Vec woven(Pair, bool = false) { __builtin_trap(); }
 #endif
 

@@ -6,22 +6,17 @@
 
 #define INLINED __attribute__((always_inline))
 
-// Generated code is built without contraction, so these ask for it.
-INLINE void add_to(Vec& sum, Vec a, Vec b) {
-#if X86
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+// Generated code is built without contraction, so this asks for it.
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if LANES == 16
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
+#elif LANES == 8
+  return __builtin_ia32_vfmaddps256(a, b, c);
 #elif defined(__aarch64__)
-  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(a), "w"(b));
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
 #else
-  sum += a * b;
-#endif
-}
-
-INLINE void add_to(Vec& sum, Vec a, const float* b) {
-#if X86
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "m"(*(const Block<4 * LANES>*)b));
-#else
-  add_to(sum, a, load(b));
+  return a * b + c;
 #endif
 }
 
@@ -53,10 +48,11 @@ static void unpack_and_dot(Call& call, const Tile& tile, const Keys& keys, const
         Vec last;
         row(least(j + k, count - 1), [&](int i, Vec x) INLINED {
           if (i * TICKS % Rows::VECTORS < TICKS) fetcher.tick();
-          if (TWINS && i % 2) x = as_twins({last, x});
-          UNROLL for (int r = 0; r < LINES; r++)
-            if (!TWINS) add_to(sums[k][r], x, q + r * PITCH + i * LANES);
-            else if (i % 2) sums[k][r] = add_twin_products(sums[k][r], x, load(q + r * PITCH + i / 2 * LANES));
+          if (TWINS && i % 2) x = as_twins<Rows::EXACT>({last, x});
+          UNROLL for (int r = 0; r < (!TWINS || i % 2 ? LINES : 0); r++) {
+            const Vec own = load(q + r * PITCH + (i >> TWINS) * LANES);
+            sums[k][r] = TWINS ? add_twin_products(sums[k][r], x, own) : multiply_add(x, own, sums[k][r]);
+          }
           last = x;
         });
       }
@@ -68,48 +64,51 @@ static void unpack_and_dot(Call& call, const Tile& tile, const Keys& keys, const
       store(out + r * KEYS + 2 * j, add_quads(add_pairs(pairs[j][r], pairs[j + 1][r])));
 }
 
-// mixed[i][:] += sum over j of p[i][j] * value j, for as many vectors at a time as leave room for
-// their sums in the registers. The compiler drops the unpacking of the others.
-template <class Rows, int LINES, bool TWINS, int FIRST = 0>
-static void unpack_and_mix(Call& call, const Tile& tile, const Keys& keys, const float* p,
-                           float* mixed, i64 pitch, Lookahead& ahead) {
+// For as many vectors as leave room for their sums in the registers, and then for the rest. The
+// compiler drops the unpacking of those that are not used.
+template <class Rows, int LINES, bool TWINS, int FIRST, class Row>
+INLINE void mix_band(Row row, i64 lines, i64 count, const float* p, float* mixed, i64 pitch,
+                     Lookahead& ahead) {
   constexpr int BAND = LINES > 8 * BROAD ? 1 : 8 * BROAD / LINES;
   constexpr int END = FIRST + BAND < Rows::VECTORS ? FIRST + BAND : Rows::VECTORS;
-  constexpr i64 ALL = (Rows::BYTES + FETCH - 1) / FETCH;
+  constexpr i64 ALL = (Rows::BYTES + FETCH - 1) / FETCH * (1 + TWINS);
   constexpr i64 TICKS = ALL * END / Rows::VECTORS - ALL * FIRST / Rows::VECTORS;
-  const i64 count = keys.count;
-  Fetcher fetcher = TICKS ? ahead.claim(round_up(count, 1 + TWINS) * TICKS) : Fetcher{};
-  alignas(64) float twins[LINES * KEYS / 2];
-  if (TWINS && !FIRST) pack_twins(p, LINES * KEYS, twins), p = twins;
+  Fetcher fetcher = TICKS ? ahead.claim(ceil_div(count, 1 + TWINS) * TICKS) : Fetcher{};
   Vec sums[LINES][BAND];
   UNROLL for (int r = 0; r < LINES; r++)
     UNROLL for (int i = 0; i < BAND; i++) sums[r][i] = Vec{};
-  Rows::each(call, tile, keys, [&](auto row) INLINED {
-    for (i64 j = 0; j < count; j += 1 + TWINS) {
-      UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
-      Vec first[BAND];
+  for (i64 j = 0; j < count; j += 1 + TWINS) {
+    UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
+    Vec first[BAND];
+    if constexpr (TWINS)
       row(j, [&](int i, Vec x) INLINED {
-        if (i < FIRST || i >= END) return;
-        first[i - FIRST] = x;
-        UNROLL for (int r = 0; r < LINES * !TWINS; r++) add_to(sums[r][i - FIRST], x, splat(p[r * KEYS + j]));
+        if (FIRST <= i && i < END) first[i - FIRST] = x;
       });
-      if constexpr (TWINS) {
-        UNROLL for (int i = 0; i < TICKS; i++) fetcher.tick();
-        row(least(j + 1, count - 1), [&](int i, Vec x) INLINED {
-          if (i < FIRST || i >= END) return;
-          x = woven({first[i - FIRST], x}, j + 1 == count);
-          UNROLL for (int r = 0; r < LINES; r++) {
-            const Vec weights = (Vec)(load<u32>((const u16*)p + r * KEYS + j) + Bits{});
-            sums[r][i - FIRST] = add_twin_products(sums[r][i - FIRST], x, weights);
-          }
-        });
+    row(TWINS ? least(j + 1, count - 1) : j, [&](int i, Vec x) INLINED {
+      if (i < FIRST || i >= END) return;
+      if (TWINS) x = woven<Rows::EXACT>({first[i - FIRST], x}, j + 1 == count);
+      UNROLL for (int r = 0; r < LINES; r++) {
+        const Vec weight = (Vec)(load<u32>((const char*)p + (r * KEYS + j) * (4 >> TWINS)) + Bits{});
+        Vec& sum = sums[r][i - FIRST];
+        sum = TWINS ? add_twin_products(sum, x, weight) : multiply_add(x, weight, sum);
       }
-    }
-  });
+    });
+  }
   UNROLL for (int r = 0; r < LINES; r++)
     UNROLL for (int i = FIRST; i < END; i++)
-      if (float* out = mixed + r * pitch + i * LANES; r < tile.rows)
+      if (float* out = mixed + r * pitch + i * LANES; r < lines)
         store(out, load(out) + sums[r][i - FIRST]);
   if constexpr (END < Rows::VECTORS)
-    unpack_and_mix<Rows, LINES, TWINS, END>(call, tile, keys, p, mixed, pitch, ahead);
+    mix_band<Rows, LINES, TWINS, END>(row, lines, count, p, mixed, pitch, ahead);
+}
+
+// mixed[i][:] += sum over j of p[i][j] * value j.
+template <class Rows, int LINES, bool TWINS>
+static void unpack_and_mix(Call& call, const Tile& tile, const Keys& keys, const float* p,
+                           float* mixed, i64 pitch, Lookahead& ahead) {
+  alignas(64) float twins[LINES * KEYS / 2];
+  if (TWINS) pack_twins(p, LINES * KEYS, twins), p = twins;
+  Rows::each(call, tile, keys, [&](auto row) INLINED {
+    mix_band<Rows, LINES, TWINS, 0>(row, tile.rows, keys.count, p, mixed, pitch, ahead);
+  });
 }
