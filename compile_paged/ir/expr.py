@@ -93,7 +93,7 @@ def make(
         if (known := _table.get(key)) is not None:
             return known
         e = Expr()
-        e.op, e.dtype, e.args, e.attr, e.role, e.memo = Op(op), dtype, args, attr, role, {}
+        e.op, e.dtype, e.args, e.attr, e.role, e.memo = Op[op.upper()], dtype, args, attr, role, {}
         check(e.op, tuple(a.sort for a in args), e.sort)
         e.static = e.op.definition.static and all(a.static for a in args)
         if op in (Op.VAR, Op.SLOT):

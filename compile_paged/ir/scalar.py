@@ -36,7 +36,7 @@ F0, F1, NEG_INF = const(0.0), const(1.0), const(-math.inf)
 def floating(op: str, *args: Expr) -> Expr:
     """A float32 operation. Only identities that keep every bit are applied."""
     if all(a.op == Op.CONST for a in args):
-        return const(computed(Op(op).definition.meaning, tuple(repr(a.attr) for a in args)))
+        return const(computed(Op[op.upper()].definition.meaning, tuple(repr(a.attr) for a in args)))
     if op in (Op.ADD, Op.MUL, Op.MIN, Op.MAX) and args[0].op == Op.CONST:
         args = args[::-1]
     if op in (Op.MUL, Op.TRUEDIV) and args[1] is F1:

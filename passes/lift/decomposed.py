@@ -46,7 +46,7 @@ def _decomposed(call: Call, index: Index) -> Expr:
 
 def _definition(node: Node) -> Callable[..., Any] | None:
     """Only those that the next compiler uses too, so that tracing adds no guard of its own."""
-    op = node.target
+    op: Any = node.target
     if not isinstance(op, torch_compat.OpOverload) or _OPAQUE.intersection(op.tags):
         return None
     if nodes.written(node):

@@ -103,7 +103,7 @@ def recognise(scene: Scene, root: Node) -> Fusion:
         r.base in (*region, *outputs) for r in loaded
     ):
         raise Unrelated("what is packed does not come from the same rows")
-    axis = next((v for v in row.free if v.attr == "d"), None)
+    axis = next(iter(row.free - {*rows_of_all}), None)
     caches = [ref.base for ref in refs(row) if scene.memory.may_be_cache(ref.base)]
     if axis is None or not caches or not copies:
         raise Unrelated("the rows are not read from a cache")

@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import (
     BOOL,
@@ -88,6 +90,8 @@ class Softmax:
             inner = self.peel(e.args[0])
             if inner.core is e.args[0]:
                 inner.rounded = e
+            elif not inner.shifts and self._overflows(inner.core, inner.slope, e.dtype):
+                return Affine(e, e)
             return inner
         if e.op in ("add", "mul", "truediv"):
             side = e.op == "add" and not self.products.varies(e.args[0])
@@ -99,6 +103,8 @@ class Softmax:
                 ratio = 1.0 if shifts else other.attr if e.op == "mul" else 1 / other.attr
                 outer = lambda y: floating(e.op, inner.outer(y), other)  # noqa: E731
                 slope = inner.slope * ratio
+                if ratio > 1 and not inner.shifts and self._overflows(inner.core, slope, FLOAT):
+                    return Affine(e, e)
                 found = (*inner.shifts, other) if shifts else inner.shifts
                 return Affine(
                     inner.core,
@@ -109,6 +115,11 @@ class Softmax:
                     inner.unshifted if found else slope,
                 )
         return Affine(e, e)
+
+    def _overflows(self, core: Expr, slope: float, dtype: torch.dtype) -> bool:
+        """Whether a finite fill becomes infinite at this scale, which makes an empty row NaN."""
+        fills = masks.dead(core, self.key, self.products.slots).fills - {-math.inf}
+        return any(math.isinf(rounded(fill * slope, dtype)) for fill in fills)
 
     def _scored(self, e: Expr) -> bool:
         return depends(e, self.products.slots)
