@@ -4,7 +4,7 @@ import functools
 import random
 from dataclasses import dataclass, replace
 
-from . import attention, data, edits, joint, oracle, others
+from . import attention, data, edits, grammars, joint, oracle, others
 from .writer import Writer
 
 FAMILIES = {
@@ -12,12 +12,13 @@ FAMILIES = {
     for f in (
         *(attention.attention, attention.mla, attention.packed, joint.joint),
         *(others.indexer, others.sparse, others.expand, others.write, others.block_copy),
+        *(grammars.predicate, grammars.sequence, grammars.rearranged),
     )
 }
 FAMILY_MIX = (
-    *["attention"] * 7,
-    *["joint", "write"] * 3,
-    *["mla", "indexer", "packed"] * 2,
+    *["attention"] * 6,
+    *["joint", "write", "predicate", "sequence"] * 3,
+    *["mla", "indexer", "packed", "rearranged"] * 2,
     *("sparse", "expand", "block_copy"),
 )
 SIBLINGS = 4  # consecutive seeds edit one original, which is then written and probed once

@@ -67,7 +67,8 @@ def _program(w, kv_heads, group, features, rank, kind=Caches):
         second = others and caches.read(others[0], precision, table)
         if rank:
             w.line(f"k = torch.cat([k, {second}], dim=-1)" if others else "")
-            part = w.vary("address", f":{rank}", f"-{rank}:", f"1:{rank + 1}", "::2")
+            part = w.spell("values", first=f":{rank}", last=f"-{rank}:")
+            part = w.vary("address", part, f"1:{rank + 1}", "::2")
             second = f"k[..., {part}]"
         w.line(f"v = {second}", *write * (when == "after"), cut)
         w.intrude("input changed", f"{list(features)[-1]}_cache.zero_()")

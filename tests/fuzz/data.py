@@ -12,7 +12,8 @@ import torch
 
 WIDENED = (torch.float32, torch.float16, torch.bfloat16)
 VALUES = ("huge", "non-finite", "extreme", "zero")
-INDICES = ("table", "slots", "request", "chosen", "pairs")  # eager refuses extremes in these
+INDICES = ("table", "slots", "request", "chosen", "pairs", "order")  # eager refuses extremes here
+LENGTHS = ("lens", "starts")  # at most one may be extreme
 VIEWS = ("own", "offset", "padded", "pooled", "layered", "aliased")
 
 
@@ -43,7 +44,7 @@ def _spoil(x, name, values, dice):
     elif values == "extreme":
         least, most = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
         extremes = (most, most, least, most // 2 + 1, min(most, 2**32 + 3))
-        x.fill_(dice.choice((max(least, -1), *extremes * (name not in INDICES))))
+        x.fill_(dice.choice((max(least, -1), *extremes * (name not in (*INDICES, "filled")))))
     else:
         x.zero_()
 
@@ -74,6 +75,9 @@ def draw(case, call):
         [i for i, x in enumerate(args) if _suits(x, call.values)],
         random.Random(call.seed),
     )
+    if call.values == "extreme":
+        spared = dice.choice(LENGTHS) if {*LENGTHS} <= {*names(case)} else None
+        suited = [i for i in suited if names(case)[i] != spared]
     if suited and call.values != "plain":
         for i in dice.choices(suited, k=dice.choice((1, 1, 2, 3))):
             args[i] = copy.deepcopy(args[i])  # `clone` may change the strides

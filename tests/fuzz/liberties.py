@@ -9,6 +9,8 @@ import torch
 from torch import inf
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .data import LENGTHS
+
 aten = torch.ops.aten
 SKIPPABLE, BEST = -9984, 4992
 
@@ -94,9 +96,6 @@ def nudged(values, seed):
 
 
 def with_room(values, names):
-    """Lengths in int64, and short of its limits: arithmetic on them is taken not to overflow."""
-    limits, pairs = (
-        {"lens": 2**58, "starts": 2**58, "filled": 2**48},
-        zip(values, names, strict=True),
-    )
-    return [x.long().clamp(-limits[n], limits[n]) if n in limits else x for x, n in pairs]
+    """Lengths in int64, and short of its limits, so that sums of them do not overflow."""
+    pairs = zip(values, names, strict=True)
+    return [x.long().clamp(-(2**58), 2**58) if name in LENGTHS else x for x, name in pairs]

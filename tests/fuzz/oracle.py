@@ -201,9 +201,13 @@ def _readings(trial, got, triples):
             skipped = trial.comparable(got)
         yield "skipping", [wrong(*triple) for triple in skipped]
         yield "skipping", unrounded(skipped)
-    if trial.call.values == "extreme":
-        widened = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
-        yield "lengths", [wrong(x, eager.to(x.dtype), exact) for x, eager, exact in widened]
+    floats = [x for x in tensors(trial.values) if x.is_floating_point()]
+    if trial.call.values != "non-finite" or any(x.float().isinf().any() for x in floats):
+        yield "infinity", [~(x.float().isinf() & eager.float().isnan()) for x, eager, _ in triples]
+    if trial.call.values == "extreme":  # what an overflow of lengths changes is unspecified
+        roomy = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
+        pairs = [(a[1].double(), b[1].double()) for a, b in zip(roomy, triples, strict=True)]
+        yield "lengths", [torch.isclose(a, b, 0, 0, equal_nan=True) for a, b in pairs]
     for seed in range(8):
         moved = trial.comparable(got, liberties.nudged(trial.values, seed))
         noise = [(a[1].double() - b[1].double()).abs() for a, b in zip(moved, triples, strict=True)]

@@ -90,7 +90,12 @@ def expand(w):
     w.choose("table", "full")
     caches.pad_table()
     w.argument("weight", f"(torch.randn({heads * 2 * own}, {rank}) / {rank} ** 0.5).to(dtype)")
-    caches.define_fetch()
+    if by_pages := w.choose("rows", "slots", "slots", "pages") == "pages":
+        caches.define_fetch()
+    else:
+        w.prepare(f"table = torch.randint(pool * {caches.page}, (batch, 50)).{caches.integer}()")
+        view = permute("cache", caches.axes, "pthd")
+        w.line(f"def fetch(cache, table):\n    return {view}.flatten(0, 1)[table]")
     w.line(f"rows = ({caches.read('c', 'weight.dtype')}).flatten(0, 2)")
     w.intrude("input changed", "c_cache.zero_()", "weight.neg_()")
     w.line(f"latent = rows[:, {w.vary('address', f':{rank}', f'{rope}:')}]")
@@ -99,7 +104,7 @@ def expand(w):
     w.leak("latent", "k.sum(0)")
     w.line(f"k = torch.cat([k, rows[:, None, {rank}:].expand(-1, {heads}, -1)], -1)")
     w.line("return k, v.contiguous()")
-    w.expect["mla_expand"] = 1
+    w.expect["mla_expand"] = int(not by_pages)
 
 
 def write(w):

@@ -19,7 +19,7 @@ from compile_paged.passes import trace
 from compile_paged.passes.normalise import normalise
 
 aten = torch.ops.aten
-_CONTEXT = TracingContext(FakeTensorMode())
+_CONTEXT = TracingContext(FakeTensorMode(allow_non_fake_inputs=True))
 
 
 class _Recorder(TorchDispatchMode):
