@@ -160,7 +160,7 @@ class _Attention:
         return f"(({STORED[output.dtype]}*){code.value(output.buffer)} + {code.value(address)})"
 
     def _features(self, output: Store) -> None:
-        """A thread has its features in pairs, and stores a pair at once if it can."""
+        """A thread has its features in pairs, which are stored together where they lie side by side."""
         code, column = self.code, output.columns[0]
         value = _reciprocals(output.value, MIXED)
         along, rest = algebra.partition(output.address, [column])
@@ -171,16 +171,18 @@ class _Attention:
         points = [{column: algebra.add(even, i), MIXED: mixed[i]} for i in (0, 1)]
         values = [scalar.substitute(value, point) for point in points]
         is_packed = along is column and output.dtype in pairs.NAMES
-        is_packed = is_packed and code.widest(output.buffer, rest, 2, 4) == 4
-        with code.block("pairs([&](i32 feature, float first, float second)"):
+        is_packed = is_packed and code.widest(output.buffer, rest, 2, 16) == 16
+        call = f"packed({start}, " if is_packed else "each("
+        with code.block(f"pairs.{call}[&](i32 feature, float first, float second)"):
             for e, name in zip((even, *mixed), ("feature", "first", "second"), strict=True):
                 code.bind(e, name)
             if is_packed:
                 bare = [
                     v.args[0] if v.op == "cast" and v.dtype == output.dtype else v for v in values
                 ]
-                packed = f"{pairs.NAMES[output.dtype]}::pack({', '.join(map(code.value, bare))})"
-                code.line(f"*(u32*)({start} + feature) = {packed};")
+                code.line(
+                    f"return {pairs.NAMES[output.dtype]}::pack({', '.join(map(code.value, bare))});"
+                )
             else:
                 for point, x in zip(points, values, strict=True):
                     at = code.value(scalar.substitute(along, point))

@@ -76,7 +76,9 @@ def _store(code: Code, step: Expand, store: Store, start: Expr) -> None:
     *outer, last = store.columns
     eighth = var("eighth", const(last.extent.attr // 8))
     first = algebra.mul(eighth, 8)
-    with code.function("void store(const Call& call, i32 row, i32 eighth, const float* x)"):
+    with code.function(
+        "void store(const Call& call, i32 row, i32 eighth, const float* x, bool on)"
+    ):
         code.unflatten(step.rows, "row")
         code.unflatten([*outer, eighth], "eighth")
         values = []
@@ -87,4 +89,4 @@ def _store(code: Code, step: Expand, store: Store, start: Expr) -> None:
         printer = pairs.Pairs(code, {}, store.dtype)
         packed = ", ".join(printer.pair(*values[i : i + 2]) for i in range(0, 8, 2))
         at = f"(u16*){code.value(store.buffer)} + {code.value(algebra.add(start, first))}"
-        code.line(f"*(uint4*)({at}) = {{{packed}}};")
+        code.line(f"store_if(on, {at}, {{{packed}}});")

@@ -70,7 +70,7 @@ def attention(
 
     registers = (208, 88) if converts or not plain else (216, 72)
     if not width:
-        choices = [fitted(64, 64, 1, *((216, 104) if converts else (232, 88)), overhead=2)]
+        choices = [fitted(64, 64, 1, *(232, 88), overhead=2)]
     else:
         narrow = [fitted(64, 64, 2, 160, 96, overhead=2, merge_cost=4)] * (rows <= 64)
         narrow.append(fitted(128, 128, 1, *registers))

@@ -105,7 +105,6 @@ def _cover(code: Code, found: Chunks, buffer: Expr, base: Expr, loads: dict[int,
     if (buffer, line) not in found.pointers:
         found.pointers.append((buffer, line))
     for start in sorted({at // size * size for at in loads}):
-        found.words += -found.words % -(-size // 4)
         offset = algebra.add(algebra.sub(base, line), start)
         found.blocks.append(Block(found.pointers.index((buffer, line)), offset, size, found.words))
         inside = (at for at in loads if start <= at < start + size)

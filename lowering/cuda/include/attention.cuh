@@ -20,20 +20,21 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
     Softmax softmax(call, job, base);
     float s[KEYS / 2], mixed[WIDTH / 2] = {};
     u32 queries[4 * Spec::STEPS], weights[KEYS / 4];
-    take(query_ring);
+    take<Spec::Queries>(query_ring);
     if (HELD) load_left<ROWS>(queries, query_tile), query_ring.release();
 
     auto begin_scores = [&] {
-      take(keys);
+      take<Spec::Keys>(keys);
       if constexpr (HELD) against<Spec::STEPS, KEYS>(s, queries, shared.keys(keys.stage));
       else against<Spec::STEPS, KEYS, ROWS>(s, query_tile, shared.keys(keys.stage));
+      softmax.expect(shared.notes[keys.stage]);
     };
-    auto begin_mixing = [&] { take(values), mix<KEYS, WIDTH>(mixed, weights, shared.values(values.stage)); };
+    auto begin_mixing = [&] { take<Spec::Values>(values), mix<KEYS, WIDTH>(mixed, weights, shared.values(values.stage)); };
     auto weigh = [&] {
       const Notes& notes = shared.notes[keys.stage];
       if (!HELD && first == bottom) query_ring.release();
       if (!Notes::ANY) keys.release();
-      const bool moved = softmax.weigh(call, job, first, notes, s);
+      const bool moved = softmax.weigh(call, first, notes, s);
       if (Notes::ANY) keys.release();
       return moved;
     };

@@ -90,7 +90,8 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
     if (!group) ring.take(), ring.release();
     for (; block < end; block++) {
       float x[32];
-      take(ring);
+      ring.take();
+      with_product(block, []<class Product>(Product, i32) { if (!Product::Weights::COPIED) publish(); });
       against<Spec::STEPS, 64>(x, rows, shared_address(shared.tiles[ring.stage])), finish<0>(x), ring.release();
       with_product(block, [&](auto product, i32 own) {
         UNROLL for (int part = 0; part < 4; part++) {
@@ -98,7 +99,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
           float eight[8];
           UNROLL for (int i = 0; i < 8; i++) eight[i] = x[half * 16 + i / 2 * 4 + side * 2 + i % 2];
           const i32 at = row + group * 64 + own_row(side);
-          if (at < Spec::rows(call)) product.store(call, at, own * 8 + half * 4 + lane() % 4, eight);
+          product.store(call, least(at, Spec::rows(call) - 1), own * 8 + half * 4 + lane() % 4, eight, at < Spec::rows(call));
         }
       });
     }

@@ -28,8 +28,11 @@ INLINE void copy(u32 to, const char* from, bool on) {
 INLINE void end_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> INLINE void finish_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
-INLINE void load16(u32* x, u32 from) {
-  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(from));
+template <int BYTES>
+INLINE void load_shared(u32* x, u32 from) {
+  if constexpr (BYTES == 16) asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(from));
+  else if constexpr (BYTES == 8) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(from));
+  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x[0]) : "r"(from));
 }
 INLINE void store16(u32 to, const u32* x) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
@@ -61,6 +64,10 @@ struct Ring {
   INLINE void advance() { if (++stage == STAGES) stage = 0, phase ^= 1; }
   INLINE void claim() const { wait(filled() + 8, phase ^ 1); }
   INLINE void fill() const { arrive(filled()); }
+  INLINE void fill_as_warp() const {
+    __syncwarp();
+    if (lane() == 0) fill();
+  }
   INLINE void fill_when_copied() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled()) : "memory");
   }

@@ -56,10 +56,10 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
         if (rows[j].lo <= key && key < rows[j].hi) logits[j][key] = grade_of(live ? logit : Spec::fill());
       }
     };
-    take(query_ring);
+    take<Spec::Queries>(query_ring);
     for (; first >= bottom; first -= KEYS) {
       float upper[PAIRS / 2], lower[PAIRS / 2];
-      take(keys);
+      take<Spec::Keys>(keys);
       against<Spec::STEPS, PAIRS, KEYS>(upper, shared.keys(keys.stage), query_tile);
       against<Spec::STEPS, PAIRS, KEYS>(lower, shared.keys(keys.stage) + 64 * 128, query_tile);
       finish<1>(upper), pool(upper, 0);

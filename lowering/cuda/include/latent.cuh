@@ -30,16 +30,16 @@ INLINE void lead(const Call& call, Shared& shared) {
     u32 weights[KEYS / 4];
     auto pass_on = [&](bool moved) {
       *(float2*)shared.relay.decay[thread] = {moved ? softmax.decay[0] : 1, moved ? softmax.decay[1] : 1};
-      relay.fill(), relay.advance();
+      relay.fill_as_warp(), relay.advance();
     };
-    take(query_ring);
+    take<Spec::Queries>(query_ring);
     const i32 bottom = __shfl_sync(WARP, job.bottom, 0);
     for (i32 first = __shfl_sync(WARP, job.top, 0); first >= bottom; first -= KEYS) {
-      take(keys);
+      take<Spec::Keys>(keys);
       against<Spec::STEPS, KEYS, ROWS>(s, shared_address(shared.queries), shared.keys(keys.stage));
-      relay.claim(), finish<0>(s);
+      relay.claim(), softmax.expect(shared.notes[keys.stage]), finish<0>(s);
       if (first == bottom) query_ring.release();
-      const bool moved = softmax.weigh(call, job, first, shared.notes[keys.stage], s);
+      const bool moved = softmax.weigh(call, first, shared.notes[keys.stage], s);
       narrow(weights, s);
       UNROLL for (int i = 0; i < KEYS / 16; i++) store16(shared_address(&shared.relay.weights[i][thread]), weights + 4 * i);
       pass_on(moved);
@@ -68,7 +68,7 @@ INLINE void follow(const Call& call, Shared& shared) {
     const i32 bottom = __shfl_sync(WARP, job.bottom, 0);
     for (i32 first = __shfl_sync(WARP, job.top, 0); first >= bottom; first -= KEYS) {
       u32 weights[KEYS / 4];
-      take(keys), relay.take();
+      relay.take();  // and so the keys are there
       UNROLL for (int i = 0; i < KEYS / 16; i++) {
         const uint4 x = shared.relay.weights[i][thread];
         weights[4 * i] = x.x, weights[4 * i + 1] = x.y, weights[4 * i + 2] = x.z, weights[4 * i + 3] = x.w;
@@ -86,7 +86,7 @@ INLINE void follow(const Call& call, Shared& shared) {
 extern "C" __global__ __launch_bounds__(384, 1) void paged_latent(const __grid_constant__ Call call) {
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *(Shared*)memory;
-  if (threadIdx.x == 0) shared.init(4, 8), shared.relay.barriers.init(128, 4);
+  if (threadIdx.x == 0) shared.init(4, 8), shared.relay.barriers.init(4, 4);
   __syncthreads();
   const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);
   if (group == 2) shed_registers<LOADING_REGISTERS>(), produce(call, shared);

@@ -27,8 +27,8 @@ template <int LINES>
 INLINE i32 own_line() { return threadIdx.x % 128 / 32 * (LINES / 4) + lane() % (LINES / 4); }
 
 // Operands that lie one after another in a tile. `fetch` starts asynchronous copies, and `convert`
-// does the rest. With STAGES_WORDS, a chunk's words are copied to where its values will go, so
-// that they hold no register on their way; `convert` must then wait until they have arrived.
+// does the rest. With STAGES_WORDS, words are copied to the lines where their values will go, so
+// that they hold no register on their way; they must have arrived before `convert`.
 template <int LINES, bool STAGES_WORDS, class... Operands>
 struct Loader {
   static constexpr int BYTES = 0;
@@ -63,7 +63,8 @@ struct Loader<LINES, STAGES_WORDS, Op, Others...> {
       share(at, pass);
       chunks([&](int panel, i32 chunk) {
         Op::blocks(call, at, chunk, [&]<int SIZE, int WORD>(Block<SIZE, WORD> b) {
-          copy<SIZE>(target(tile, pass, panel, WORD / 4) + WORD % 4 * 4, b.from, wanted >> owner(pass) & 1);
+          const u32 to = Op::COPIED ? target(tile, pass, panel, 0) : staged<SIZE, WORD>(tile, pass, panel);
+          copy<SIZE>(to, b.from, wanted >> owner(pass) & 1);
         });
       });
     }
@@ -76,17 +77,18 @@ struct Loader<LINES, STAGES_WORDS, Op, Others...> {
       const bool on = wanted >> owner(pass) & 1;
       Pointers at;
       if (!FETCHED || Op::PARTS) share(at, pass);
-      u32 words[PANELS][(Op::WORDS + 3) / 4 * 4];
+      u32 words[PANELS][Op::WORDS];
       chunks([&](int panel, i32 chunk) {
         if constexpr (FETCHED) {
-          UNROLL for (int part = 0; 4 * part < Op::WORDS; part++) load16(words[panel] + 4 * part, target(tile, pass, panel, part));
           Op::blocks(call, at, chunk, [&]<int SIZE, int WORD>(Block<SIZE, WORD> b) {
+            load_shared<SIZE>(words[panel] + WORD, staged<SIZE, WORD>(tile, pass, panel));
             if (SIZE < 4) words[panel][WORD] >>= u64(b.from) % 4 * 8;
           });
         } else {
           load_chunk<Op>(words[panel], call, at, chunk, on);
         }
       });
+      __syncwarp();  // values overwrite the words of other lanes
       auto store = [&](auto make) {
         chunks([&](int panel, i32 chunk) {
           u32 values[4 * Op::SIXTEENS] = {};
@@ -109,6 +111,12 @@ struct Loader<LINES, STAGES_WORDS, Op, Others...> {
     return tile + (swizzled(line(0), lane() % ACROSS * Op::SIXTEENS + part) ^ below % 8 * 16) + (panel * LINES + below) * 128;
   }
 
+  // Lanes lie side by side in the lines of their pass: a scattered copy is eight times as slow.
+  template <int SIZE, int WORD>
+  static INLINE u32 staged(u32 tile, int pass, int panel) {
+    return tile + (panel * LINES + threadIdx.x % 128 / 32 * (LINES / 4) + pass * (32 / ACROSS) + WORD) * 128 + lane() * most(SIZE, 4);
+  }
+
   INLINE void share(Pointers& at, int pass) const {
     UNROLL for (int i = 0; i < Op::POINTERS; i++) at[i] = (const char*)__shfl_sync(WARP, u64(own[i]), owner(pass));
   }
@@ -120,6 +128,10 @@ struct Loader<LINES, STAGES_WORDS, Op, Others...> {
   }
 };
 
-// The readers publish a tile, since that also waits for any load that a thread has in flight.
-template <class Ring>
-INLINE void take(const Ring& ring) { ring.take(), publish(); }
+// A copy is whole when its barrier says so. What was converted is published by its readers, since
+// a writer would wait there for all its loads in flight.
+template <class Tile, class Ring>
+INLINE void take(const Ring& ring) {
+  ring.take();
+  if (Tile::CONVERTS) publish();
+}

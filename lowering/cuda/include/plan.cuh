@@ -93,7 +93,7 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
     const i32 cost = unit.count ? unit.cost() : 0;
     const uint2 before = exclusive_sums(cost, totals);
     unit.begin = before.x, unit.index = before.y;
-    if (cost) call.units[unit.index] = unit;
+    if (cost) record(call.units[unit.index], unit);
     return cost;
   };
   Unit unit;
@@ -112,7 +112,7 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
   __syncthreads();
   const u32 copies = call.copies, shares = call.shares;
   const bool is_held = units <= blockDim.x, fits = float(longest) * units * copies < 1 << 29;
-  if (is_held && call.items > round) unit = thread < units ? call.units[thread] : Unit{};
+  if (is_held && call.items > round) unit = thread < units ? fresh(call.units[thread]) : Unit{};
 
   Unit joint{};
   bool joined = false;
@@ -140,10 +140,10 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
     __syncthreads();
   }
   auto place = [&](const Unit& u) {
-    if (!splits) call.sorted[atomicAdd(places + bucket(u), 1)] = u;
-    else for (u32 s = (u.begin * copies + quota - 1) / quota; s * quota < (u.begin + u.cost()) * copies; s++) plan.first[s] = u;
+    if (!splits) record(call.sorted[atomicAdd(places + bucket(u), 1)], u);
+    else for (u32 s = (u.begin * copies + quota - 1) / quota; s * quota < (u.begin + u.cost()) * copies; s++) record(plan.first[s], u);
   };
-  if (!is_held) for (i32 i = thread; i < units; i += blockDim.x) place(call.units[i]);
+  if (!is_held) for (i32 i = thread; i < units; i += blockDim.x) place(fresh(call.units[i]));
   else if (unit.count) place(unit);
   if (joint.count) place(joint);
 }

@@ -44,12 +44,13 @@ struct Prefixes {
     if (!__syncthreads_or(found)) return false;
 
     const i32 leader = able ? firsts[slot] : -1;
+    if (able) for (i64 key = 0; key < unit.inner_hi; key += 16ll * Spec::page(call)) Spec::warm_lookups(call, unit, key);
     __syncthreads();
     if (unit.count) leaders[unit.index] = leader, commons[unit.index] = 0;
     __syncthreads();
     for (i32 i = thread / 32; i < units; i += blockDim.x / 32) {
       if (leaders[i] < 0 || leaders[i] == i) continue;
-      const Unit own = call.units[i], first = call.units[leaders[i]];
+      const Unit own = fresh(call.units[i]), first = fresh(call.units[leaders[i]]);
       const i32 common = common_keys(call, own, first, least(own.inner_hi, first.inner_hi));
       if (common >= LEAST_PREFIX && lane() == 0) commons[i] = common, atomicMax(commons + leaders[i], common);
     }
@@ -66,7 +67,7 @@ struct Prefixes {
     __syncthreads();
     const i32 places = ROWS / group;
     if (joins && rank % places == 0) {
-      const Unit first = call.units[leader];
+      const Unit first = fresh(call.units[leader]);
       joint = {first.batch, 0, least(size - rank, places) * group, 0, 0, 0, 0, NEVER, 0, 0, first.request, JOINT, unit.seat};
       for (i32 i = 0; i * group < joint.count; i++)
         joint.hi = most(joint.hi, seated[unit.seat + i]), joint.inner_hi = least(joint.inner_hi, seated[unit.seat + i]);
@@ -79,6 +80,6 @@ struct Prefixes {
   INLINE void seat(const Call& call, Unit unit, const Unit& joint) {
     if (joint.count) joints[joint.seat] = joint.index;
     __syncthreads();
-    if (unit.role == MEMBER) unit.joint = joints[unit.joint], call.sorted[unit.seat] = unit;
+    if (unit.role == MEMBER) unit.joint = joints[unit.joint], record(call.sorted[unit.seat], unit);
   }
 };

@@ -125,6 +125,11 @@ INLINE void load_words(u32* to, const char* from, bool on) {
   if constexpr (BYTES == 1) asm volatile(LOAD("u8 %0, [%1]", "%2") : "=r"(to[0]) : "l"(from), "r"(u32(on)));
 }
 
+INLINE void store_if(bool on, void* to, uint4 x) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}"
+               ::"l"(to), "r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "r"(u32(on)));
+}
+
 // One launch, filled in by launch.py. Every field is 64 bits wide.
 struct Call {
   struct Plan* plan;

@@ -107,8 +107,8 @@ struct Stages {
   INLINE void init(u32 scoring_warps, u32 warps) {
     jobs.barriers.init(1, warps + 4);
     query_barriers.init(128 * (1 + Spec::Queries::CONVERTS), scoring_warps);
-    key_barriers.init(128 * (1 + (!CONVERTS && Notes::STORED)), warps);
-    if (Spec::Values::BYTES) value_barriers.init(128, warps);
+    key_barriers.init(CONVERTS ? 4 : 128 + 4 * Notes::STORED, warps);
+    if (Spec::Values::BYTES) value_barriers.init(CONVERTS ? 4 : 128, warps);
   }
 };
 
@@ -142,7 +142,7 @@ INLINE void produce(const Call& call, Stages& shared) {
       fetched_keys.claim(), tile.keys.fetch(call, tile.wanted, shared.keys(fetched_keys.stage));
       tile.note(call, job, first, shared.notes[fetched_keys.stage]);
       if (!CONVERTS) fetched_keys.fill_when_copied();
-      if (!CONVERTS && Notes::STORED) fetched_keys.fill();
+      if (!CONVERTS && Notes::STORED) fetched_keys.fill_as_warp();
       fetched_keys.advance();
     };
     auto fetch_values = [&](const Found& tile) {
@@ -168,14 +168,14 @@ INLINE void produce(const Call& call, Stages& shared) {
         if (ahead == job.top) put_queries();
         if (first <= job.top) {
           finish_copies<LAG * SIDES>(), tile.keys.convert(call, job, first, tile.wanted, shared.keys(keys.stage));
-          keys.fill(), keys.advance();
+          keys.fill_as_warp(), keys.advance();
         }
         if (SIDES > 1) {
           if (ahead >= job.bottom) fetch_values(next);
           end_copies();
           if (first <= job.top) {
             finish_copies<LAG * SIDES>(), tile.values.convert(call, job, first, tile.wanted, shared.values(values.stage));
-            values.fill(), values.advance();
+            values.fill_as_warp(), values.advance();
           }
         }
         tile = next;

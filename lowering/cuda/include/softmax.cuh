@@ -15,16 +15,27 @@ struct Softmax {
   float top[2] = {-INF, -INF};        // the greatest score that this thread has seen
   float shift[2] = {LOWEST, LOWEST};  // follows it only when it is passed by SLACK, in base 2
   float sums[Spec::SUMS][2] = {}, decay[2];
-  i32 base;
+  i32 inner_lo, inner_hi, masks[2];
+  u32 live[2][KEYS / 32];
 
-  INLINE Softmax(const Call& call, const Job& job, i32 base) : base(base) {
-    UNROLL for (int side = 0; side < 2; side++)
+  INLINE Softmax(const Call& call, const Job& job, i32 base)
+      : inner_lo(__shfl_sync(WARP, job.inner_lo, 0)), inner_hi(__shfl_sync(WARP, job.inner_hi, 0)) {
+    UNROLL for (int side = 0; side < 2; side++) {
       rows[side] = Spec::row(call, job, job.first + base + own_row(side), base + own_row(side) < job.count);
+      const i32 row = job.first + least(base + own_row(side), job.count - 1);
+      masks[side] = Spec::ROW_MASK ? row / Spec::STEP - job.first / Spec::STEP : 0;
+    }
+  }
+
+  // Reads a tile's mask, while its products are made.
+  INLINE void expect(const Notes& notes) {
+    UNROLL for (int side = 0; side < 2; side++)
+      UNROLL for (int w = 0; w < KEYS / 32; w++) live[side][w] = Spec::MASKED ? notes.live[masks[side]][w] : ~0u;
   }
 
   // Products become weights, as the next product's operand wants them. Whether `decay` is due.
-  INLINE bool weigh(const Call& call, const Job& job, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
-    score(call, job, first, notes, s);
+  INLINE bool weigh(const Call& call, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
+    score(call, first, notes, s);
     UNROLL for (int i = 0; i < KEYS / 2; i++) top[side_of(i)] = fmaxf(top[side_of(i)], s[i]);
     // Beyond this the rounding of shift * SLOPE would show, so the shift is subtracted first.
     auto is_huge = [&] { return fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024 / SLOPE; };
@@ -66,19 +77,16 @@ struct Softmax {
   }
 
   // A mask is applied only to tiles that need one.
-  INLINE void score(const Call& call, const Job& job, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
+  INLINE void score(const Call& call, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
     auto of = [&](int i, bool on) {
       const Spec::Note& note = notes.keys[Spec::NOTED ? column_of(i) : 0];
       return Spec::score(call, rows[side_of(i)], first + column_of(i), note, s[i], on);
     };
-    u32 live[2][KEYS / 32], all = ~0u;
-    UNROLL for (int side = 0; side < 2; side++) {
-      const i32 row = job.first + least(base + own_row(side), job.count - 1);
-      const i32 mask = Spec::ROW_MASK ? row / Spec::STEP - job.first / Spec::STEP : 0;
-      UNROLL for (int w = 0; w < KEYS / 32; w++) all &= live[side][w] = Spec::MASKED ? notes.live[mask][w] : ~0u;
-    }
+    u32 all = ~0u;
+    UNROLL for (int w = 0; w < KEYS / 32; w++) all &= live[0][w] & live[1][w];
+    const bool is_edge = first < inner_lo | first + KEYS > inner_hi;
     if (!Spec::SCORE_LOADS) UNROLL for (int i = 0; i < KEYS / 2; i++) s[i] = of(i, true);
-    if (Spec::SCORE_LOADS || job.is_edge(first) || (Spec::MASKED && __any_sync(WARP, ~all))) {
+    if (Spec::SCORE_LOADS || is_edge | (Spec::MASKED && (Spec::ROW_MASK ? __any_sync(WARP, ~all) : ~all))) {
       auto below = [](i32 n) { return __funnelshift_lc(~0u, 0, most(n, 0)); };
       UNROLL for (int side = 0; side < 2; side++) {
         UNROLL for (int w = 0; w < KEYS / 32; w++) {

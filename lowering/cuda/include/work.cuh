@@ -24,12 +24,12 @@ struct __align__(16) Unit {
   i64 request;
   Role role;
   i32 seat, joint;  // a member's place in `Call::sorted`, or a joint's first; and its joint's index
+  i32 spare;
 
   // With no key at all there is still one tile, which is masked.
   INLINE i32 tiles() const { return lo < hi ? u32(hi - 1) / KEYS - u32(lo) / KEYS + 1 : 1; }
   INLINE i32 cost() const { return OVERHEAD + tiles(); }
   INLINE bool is_light() const { return count * 4 <= ROWS; }
-  INLINE bool is_edge(i32 key) const { return key < inner_lo || key + KEYS > inner_hi; }
 };
 
 // The tiles of a unit that begin at keys `top`, `top - KEYS`, ... `bottom`. No rows: no more jobs.
@@ -53,6 +53,10 @@ INLINE T fresh(const T& from) {
   T x;
   UNROLL for (int i = 0; i < sizeof(T) / 16; i++) ((int4*)&x)[i] = __ldcg((const int4*)&from + i);
   return x;
+}
+
+INLINE void record(Unit& to, Unit from) {
+  UNROLL for (int i = 0; i < sizeof from / 16; i++) __stcg((int4*)&to + i, ((int4*)&from)[i]);
 }
 
 // Whose row a unit's row is, and where the keys that it sees in this unit end.
