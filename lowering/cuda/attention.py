@@ -127,13 +127,13 @@ class _Attention:
             code.narrow(self.step.valid)
             code.line(f"return {code.guard};")
         units.define_records(self.noted, self.of_row)
-        with code.function("float weight(const Note& note, int i)"):
-            code.receive("note", self.noted)
+        with code.function("float weight(const Note& note, i32 line, int i)"):
+            code.receive("note", self.noted, "[line]")
             code.line(f"return {code.array('float', map(code.value, self.weights))}[i];")
-        parameters = "const Row& row, i32 key, const Note& note, float product, bool on"
+        parameters = "const Row& row, i32 key, const Note& note, i32 line, float product, bool on"
         with code.function(f"float score(const Call& call, {parameters})", "on"):
             code.receive("row", self.of_row)
-            code.receive("note", self.noted)
+            code.receive("note", self.noted, "[line]")
             code.bind(self.step.key, "key")
             code.bind(PRODUCT, "product")
             code.line(f"return {code.value(self.core)};")
@@ -160,7 +160,7 @@ class _Attention:
         return f"(({STORED[output.dtype]}*){code.value(output.buffer)} + {code.value(address)})"
 
     def _features(self, output: Store) -> None:
-        """A thread has its features in pairs, which are stored together where they lie side by side."""
+        """A thread has its features in pairs. Those that lie side by side are stored together."""
         code, column = self.code, output.columns[0]
         value = _reciprocals(output.value, MIXED)
         along, rest = algebra.partition(output.address, [column])

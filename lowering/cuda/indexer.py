@@ -74,7 +74,7 @@ def generate(step: Indexer) -> Source:
             units.bind("row")
             code.bind(step.head, "head")
             code.give(of_head)
-        given = "const Note& note, i32 key, float x"
+        given = "const Note& note, i32 line, i32 key, float x"
         with code.function(f"float add(const Call& call, float sum, const Head& head, {given})"):
             _receive(code, step, noted, "head", of_head, PRODUCT)
             factors = term.args if term.op == "mul" else (term, scalar.F1)
@@ -93,7 +93,7 @@ def generate(step: Indexer) -> Source:
 def _receive(
     code: Code, step: Indexer, noted: list[Expr], record: str, fields: list[Expr], x: Expr
 ) -> None:
-    code.receive("note", noted)
+    code.receive("note", noted, "[line]")
     code.receive(record, fields)
     code.unflatten([step.key], "key")
     code.bind(x, "x")

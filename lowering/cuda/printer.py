@@ -54,17 +54,17 @@ class Code(Printer):
     def bound(self, expressions: Iterable[Expr]) -> bool:
         return all(e in self._known or e in self._digits for e in expressions)
 
-    def record(self, name: str, fields: Iterable[Expr], *others: str) -> None:
-        """A struct that carries these values from one function to another."""
-        own = [f"{self.kind(e)} x{i};" for i, e in enumerate(fields)]
+    def record(self, name: str, fields: Iterable[Expr], *others: str, each: str = "") -> None:
+        """A struct that carries these values, or an array of `each`, to another function."""
+        own = [f"{self.kind(e)} x{i}{each};" for i, e in enumerate(fields)]
         self.line(f"struct {name} {{ {' '.join([*others, *own])} }};")
 
     def give(self, fields: Iterable[Expr | str]) -> None:
         texts = [x if isinstance(x, str) else f"{self.kind(x)}({self.value(x)})" for x in fields]
         self.line(f"return {{{', '.join(texts)}}};")
 
-    def receive(self, record: str, fields: Iterable[Expr]) -> None:
-        self._known.update({e: f"{record}.x{i}" for i, e in enumerate(fields)})
+    def receive(self, record: str, fields: Iterable[Expr], each: str = "") -> None:
+        self._known.update({e: f"{record}.x{i}{each}" for i, e in enumerate(fields)})
 
     def widest(self, buffer: Expr, address: Expr, itemsize: int, most: int) -> int:
         """The widest access, up to `most` bytes, that stays aligned at any such address.

@@ -142,7 +142,7 @@ class Units:
         return [e for e in parts if key in e.free], of_row, any(e not in parts for e in left)
 
     def define_records(self, noted: list[Expr], of_row: list[Expr]) -> None:
-        """A `Note` is made once for each key, by the loading warps, and a `Row` once for a job."""
+        """The loading warps make a `Note` for each tile of keys. A `Row` is made once for a job."""
         code = self.code
         code.constants("static constexpr", NOTED=bool(noted), NOTES_COPIED=are_copied(noted))
         code.record("Row", of_row, "i32 lo, hi;")
@@ -152,14 +152,14 @@ class Units:
             owner = self.bind("row")
             hi = f"least(r.hi, {owner}.limit)" if self.shares else "r.hi"
             code.give(["r.lo", f"{code.guard} ? {hi} : 0", *of_row])
-        code.record("Note", noted)
-        with code.function(f"void note(Note& note, {UNIT}, {_KEY})", "on"):
+        code.record("Note", noted, each="[KEYS]")
+        with code.function(f"void note(Note& note, i32 line, {UNIT}, {_KEY})", "on"):
             self.bind(key="key", lookups=True)
             for i, e in enumerate(noted):
                 if are_copied(noted):
-                    code.line(f"copy<4>(shared_address(&note.x{i}), {code.place(e)}, on);")
+                    code.line(f"copy<4>(shared_address(&note.x{i}[line]), {code.place(e)}, on);")
                 else:
-                    code.line(f"note.x{i} = on ? {code.value(e)} : 0;")
+                    code.line(f"note.x{i}[line] = on ? {code.value(e)} : 0;")
         with code.function(f"void warm_note({UNIT}, {_KEY})", "on", "false"):
             self.bind(key="key", lookups=True)
             for e in outermost(noted, lambda e: e.op == "load" and self.step.key in e.free):

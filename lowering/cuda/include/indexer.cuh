@@ -36,12 +36,11 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
 
     auto pool = [&](const float (&s)[PAIRS / 2], i32 half) {
       const Notes& notes = shared.notes[keys.stage];
-      auto note = [&](i32 line) -> const Spec::Note& { return notes.keys[Spec::NOTED ? line : 0]; };
       float sums[2 * KEPT][2] = {};
       UNROLL for (int i = 0; i < PAIRS / 2; i++) {
         const i32 line = half + own_row(side_of(i));
         float& sum = sums[i * 2 / Spec::HEADS][side_of(i)];
-        sum = Spec::add(call, sum, heads[i / 4 * 2 + i % 2], note(line), first + line, s[i]);
+        sum = Spec::add(call, sum, heads[i / 4 * 2 + i % 2], notes.keys, line, first + line, s[i]);
       }
       // Four threads hold parts of four sums, and each ends with the whole of one.
       auto swap_add = [](float a, float b, bool upper, int step) {
@@ -51,7 +50,7 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
       UNROLL for (int j = 0; j < KEPT; j++) {
         const float even = swap_add(sums[2 * j][0], sums[2 * j][1], side, 1);
         const float odd = OWN > 1 ? swap_add(sums[2 * j + 1][0], sums[2 * j + 1][1], side, 1) : 0;
-        const float logit = Spec::logit(call, rows[j], note(line), key, swap_add(even, odd, parity, 2));
+        const float logit = Spec::logit(call, rows[j], notes.keys, line, key, swap_add(even, odd, parity, 2));
         const bool live = !Spec::MASKED || notes.live[Spec::ROW_MASK ? base + 2 * j + parity : 0][line / 32] >> line % 32 & 1;
         if (rows[j].lo <= key && key < rows[j].hi) logits[j][key] = grade_of(live ? logit : Spec::fill());
       }

@@ -69,6 +69,12 @@ INLINE uint2 exclusive_sums(u32 x, uint2& totals) {
   return before;
 }
 
+INLINE u32 exclusive_sum(u32 x, auto& total) {
+  uint2 totals{};
+  const u32 before = exclusive_sums(x, totals).x;
+  return total += totals.x, before;
+}
+
 // Eight buckets to an octave of cost. Within one, neighbours stay together and share their keys.
 constexpr int BUCKETS = 256;
 INLINE i32 bucket(const Unit& unit) {
@@ -134,8 +140,8 @@ extern "C" __global__ __launch_bounds__(1024) void paged_plan(const __grid_const
     plan.light_programs = fits ? programs * __fdividef(light_cost, total + 1) * 0.8f : 0;
   }
   if (!splits) {
-    uint2 ignored{};
-    const i32 before = exclusive_sums(thread < BUCKETS ? places[thread] : 0, ignored).x;
+    u32 ignored = 0;
+    const i32 before = exclusive_sum(thread < BUCKETS ? places[thread] : 0, ignored);
     if (thread < BUCKETS) places[thread] = before;
     __syncthreads();
   }

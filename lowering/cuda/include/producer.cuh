@@ -9,7 +9,7 @@ struct Notes {
   static constexpr int MASKS = Spec::ROW_MASK ? (Spec::STEP == 1 ? ROWS : (ROWS - 1) / Spec::STEP + 2) : 1;
   static constexpr bool ANY = Spec::MASKED || Spec::NOTED, STORED = Spec::MASKED || (Spec::NOTED && !Spec::NOTES_COPIED);
   __align__(16) u32 live[Spec::MASKED ? MASKS : 1][KEYS / 32];
-  Spec::Note keys[Spec::NOTED ? KEYS : 1];
+  __align__(16) Spec::Note keys;
 };
 
 // A warp's share of one tile of keys.
@@ -84,7 +84,7 @@ struct Found {
     } else if (Spec::MASKED && lane() == 0) {
       keep(0, wanted);
     }
-    if (Spec::NOTED && lane() < KEYS / 4) Spec::note(notes.keys[own_line<KEYS>()], call, job, key(first), lookups, wanted >> lane() & 1);
+    if (Spec::NOTED && lane() < KEYS / 4) Spec::note(notes.keys, own_line<KEYS>(), call, job, key(first), lookups, wanted >> lane() & 1);
   }
 
   static constexpr int BATCH = Spec::ROW_MASK ? 8 : 1;  // rows whose loads are in flight together

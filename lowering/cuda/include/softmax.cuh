@@ -50,10 +50,9 @@ struct Softmax {
       }
     }
     UNROLL for (int i = 0; i < KEYS / 2; i++) {
-      const Spec::Note& note = notes.keys[Spec::NOTED ? column_of(i) : 0];
       const float p = quick_exp2(fmaf(s[i], SLOPE, bias[side_of(i)]));
-      UNROLL for (int j = 0; j < Spec::SUMS; j++) sums[j][side_of(i)] += p * Spec::weight(note, j);
-      s[i] = p * Spec::weight(note, Spec::SUMS);
+      UNROLL for (int j = 0; j < Spec::SUMS; j++) sums[j][side_of(i)] += p * Spec::weight(notes.keys, column_of(i), j);
+      s[i] = p * Spec::weight(notes.keys, column_of(i), Spec::SUMS);
     }
     return moves;
   }
@@ -78,10 +77,7 @@ struct Softmax {
 
   // A mask is applied only to tiles that need one.
   INLINE void score(const Call& call, i32 first, const Notes& notes, float (&s)[KEYS / 2]) {
-    auto of = [&](int i, bool on) {
-      const Spec::Note& note = notes.keys[Spec::NOTED ? column_of(i) : 0];
-      return Spec::score(call, rows[side_of(i)], first + column_of(i), note, s[i], on);
-    };
+    auto of = [&](int i, bool on) { return Spec::score(call, rows[side_of(i)], first + column_of(i), notes.keys, column_of(i), s[i], on); };
     u32 all = ~0u;
     UNROLL for (int w = 0; w < KEYS / 32; w++) all &= live[0][w] & live[1][w];
     const bool is_edge = first < inner_lo | first + KEYS > inner_hi;
