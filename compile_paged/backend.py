@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from compile_paged import compiler, lowering
 from compile_paged.compiler import Compilation
+from compile_paged.export import importer
 from compile_paged.lowering import fallible
 from compile_paged.options import Options, parse
 from compile_paged.passes import aliasing
@@ -81,7 +82,7 @@ def build(
     run = None if is_refused else runner(gm, inputs, done, options, optimise)
     # The next compiler may restart the trace, so only now is this the graph that will run.
     if is_watched:
-        publish.publish(done, options.dump_dir)
+        publish.publish(done, options.dump_dir, importer.dump)
     for listener in listeners:
         listener(done)
     if run is None:

@@ -12,7 +12,7 @@ from compile_paged import ops
 from compile_paged.passes import flex, memory, nodes, softmaxes
 from compile_paged.passes.editing import adder, evaluate
 from compile_paged.passes.memory import Memory
-from compile_paged.torch_compat import schema_of
+from compile_paged.torch_compat import is_erased, schema_of
 
 aten = torch.ops.aten
 _DEVICE_SDPAS = {
@@ -33,7 +33,7 @@ def normalise(graph: Graph) -> None:
         if is_extra and not node.users and not nodes.written(node):
             graph.erase_node(node)
     for node in list(graph.nodes):
-        if node._erased:
+        if is_erased(node):
             continue
         if nodes.schema(node) and nodes.is_tensor(node.kwargs.get("out")):
             _without_out(node)

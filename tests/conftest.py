@@ -15,3 +15,14 @@ trace_log.propagate = True  # or else pytest gives it a handler, and torch rende
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def must_fuse(monkeypatch):
+    """Fails a test in which no fused op ran, since Inductor alone gives right results too."""
+    from compile_paged import ops
+
+    run, calls = ops._run, []
+    monkeypatch.setattr(ops, "_run", lambda *args: calls.append(None) or run(*args))
+    yield
+    assert calls, "no fused op ran"

@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -17,15 +17,15 @@ import torch
 from compile_paged.compiler import Compilation
 from compile_paged.debug import page
 from compile_paged.debug.artefacts import Artefacts
-from compile_paged.export import importer
 from compile_paged.report import notices
 from compile_paged.torch_compat import TracingContext, trace_structured
 
 log = logging.getLogger("compile_paged")
 Folder = str | os.PathLike[str]
+Printer = Callable[[torch.fx.GraphModule], str | None]
 
 
-def publish(done: Compilation, dump_dir: Folder | None) -> None:
+def publish(done: Compilation, dump_dir: Folder | None, as_mlir: Printer) -> None:
     log.info("%s", done.report.summary())
     is_traced = notices.is_traced()
     if not (dump_dir or is_traced or log.isEnabledFor(logging.DEBUG)):
@@ -37,7 +37,7 @@ def publish(done: Compilation, dump_dir: Folder | None) -> None:
     if is_traced:
         _trace(artefacts)
     if dump_dir:
-        log.info("dumped to %s", _dump(artefacts, dump_dir))
+        log.info("dumped to %s", _dump(artefacts, dump_dir, as_mlir))
 
 
 def _trace(artefacts: Artefacts) -> None:
@@ -82,11 +82,11 @@ def _function(done: Compilation) -> str:
     return next((code.co_qualname for code in own or codes), "graph").rpartition("<locals>.")[2]
 
 
-def _dump(artefacts: Artefacts, dump_dir: Folder) -> Path:
+def _dump(artefacts: Artefacts, dump_dir: Folder, as_mlir: Printer) -> Path:
     function = _function(artefacts.done)
     texts = {path: text() for path, text in artefacts.files().items()}
-    if artefacts.done.rewritten and not importer.absent():
-        texts["5_mlir.mlir"] = importer.dump(artefacts.done.rewritten)
+    if artefacts.done.rewritten and (mlir := as_mlir(artefacts.done.rewritten)):
+        texts["5_mlir.mlir"] = mlir
     texts["index.html"] = page.render(artefacts, function, list(texts))
     with _writing(dump_dir) as root:
         folder = _claim(root, re.sub(r"[^A-Za-z0-9]+", "_", function).strip("_")[:60])

@@ -17,6 +17,7 @@ from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from compile_paged import compiler
+from compile_paged.export import importer
 from compile_paged.export.sizes import formula
 from compile_paged.options import Options, parse
 from compile_paged.passes import trace
@@ -177,7 +178,7 @@ def capture(
         if notices.wants_artefacts(options.dump_dir):
             from compile_paged.debug import publish
 
-            publish.publish(done, options.dump_dir)
+            publish.publish(done, options.dump_dir, importer.dump)
         graph = done.rewritten or trace.module(gm, done.traced, done.traced.graph, "")
     guards = [guard.expr.xreplace(same) for guard in env.guards[given:]]
     return Captured(graph, state, places, guards, done.written_inputs(), structures[0], done.report)

@@ -48,8 +48,10 @@ def module(
     return fx.stateless_fx_import(pure, output_type=lowered)
 
 
-def dump(gm: GraphModule) -> str:
+def dump(gm: GraphModule) -> str | None:
     """A rewritten graph in the Torch dialect, or a comment on why torch-mlir cannot import it."""
+    if absent():
+        return None
     inputs = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder")]
     mode = detect_fake_mode(inputs)
     assert mode is not None and mode.shape_env is not None

@@ -78,6 +78,7 @@ class Sweep:
         self.inputs, self.memory = inputs, inputs.memory
         self.sites: list[Site] = []
         self.cache_free: set[Node] = set()  # attentions that are known to read no cache
+        self.weighed: set[Node] = set()  # the products whose scores have met some values
         self.flows: dict[Node, Flow] = {}  # of each node, when it was made
         self._held: dict[Node, Flow] = {}  # of each storage, after the latest write
         self._keys: dict[Node, frozenset[Read]] = {}  # what reaches just one side of a product
@@ -221,12 +222,13 @@ class Sweep:
 
     def _attend(self, node: Node, weights: Flow, mixed: Flow, is_square: bool) -> None:
         """With as many queries as keys, nothing need have been kept from an earlier call."""
+        self.weighed |= weights.products
         shared = set().union(*(self._shared[p] for p in weights.products))
         keys, values = self.keys(weights.products), self._telling(self.origins(mixed), shared)
         sign = _sign(keys | values)
         if not weights.products:  # the scores are an input, or something else has made them
             keys, values = (self._gathered(flow) for flow in (weights, mixed))
-            if not (keys or values or is_square):
+            if len(weights.reads) > 1 and not (keys or values or is_square):
                 keys, values = self._alike(weights, mixed)
             is_cached = bool(keys and values) or _sign(keys | values) is Sign.PAGED
         elif is_square and sign <= Sign.GROWN:

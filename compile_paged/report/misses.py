@@ -64,15 +64,23 @@ class _Audit:
         for site in self.sweep.sites:
             if site.kind == "attention" or attended.isdisjoint(site.products):
                 self._site(site)
-        self.refusals = [
-            r for r in self.refusals if r.kind != "cache_gather" or r.root not in self.covered
-        ]
+        self.refusals = list(filter(self._is_borne_out, self.refusals))
         self.refusals += self._break()
         self.refusals += self._scores()
         self.refusals += self._pages()
         self.refusals += self._writes()
         self.refusals += _nested(self.inputs, self.covered)
         self.refusals += self._rest()
+
+    def _is_borne_out(self, refusal: Refusal) -> bool:
+        """A recogniser may have tried ordinary code, or a gather that belongs to an attention."""
+        if refusal.kind == "cache_gather":
+            return refusal.root not in self.covered
+        if refusal.kind not in ("attention", "indexer"):
+            return True
+        reads = (r for x in nodes.operands(refusal.root) for r in self.sweep.origins(self.sweep[x]))
+        is_cached = any(r.sign >= Sign.INDEXED or r.source in self.inputs.named for r in reads)
+        return is_cached or not self.covered.isdisjoint([refusal.root, refusal.why.node])
 
     def _site(self, site: Site) -> None:
         ends = list(site.products) if site.kind == "indexer" else [site.node]
@@ -168,9 +176,7 @@ class _Audit:
             flow = self.sweep[x]
             self.covered |= {x, *(read.node for read in self.sweep.origins(flow))}
             self.covered |= flow.products
-        self.refusals[:] = [
-            r for r in self.refusals if r.kind != "cache_gather" or r.root not in self.covered
-        ]
+        self.refusals[:] = filter(self._is_borne_out, self.refusals)
         if crossing and not stop.hides:
             yield Refusal("attention", output, AtBreak(stop.cut(max(crossing.values()))))
 
@@ -188,11 +194,13 @@ class _Audit:
         """The unfused products with a cache that a tensor is made of, and that no site has."""
         products = [p for p in flow.products if p not in self.covered and self.done.runs(p)]
         keys, least = self.sweep.keys(products), 3 if flow.is_soft else 4
+        shapes = (extents(p)[-2:] for p in products if nodes.name(p) in nodes.PRODUCTS)
+        is_square = any(len(s) == 2 and s[0] and s[1] and s[0] % s[1] == 0 for s in shapes)
 
         def is_cached(read: Read) -> bool:
             """A dense cache has more tokens than anything that it is multiplied by."""
             others = (r.node for r in keys if r.node is not read.node)
-            outnumbers = all(elements(x) < elements(read.node) for x in others)
+            outnumbers = not is_square and all(elements(x) < elements(read.node) for x in others)
             return self.inputs.is_context(read) or (
                 outnumbers and self.inputs.rank(read.source) >= least
             )
@@ -201,9 +209,10 @@ class _Audit:
 
     def _scores(self) -> Iterator[Refusal]:
         """Probabilities over a cache's keys that weigh no values."""
-        reported = self._reported()
+        reported = self._reported() | self.sweep.weighed
         for node, flow in self.sweep.flows.items():
-            if not flow.is_soft or not reported.isdisjoint([node, *flow.products]):
+            is_softmax = "softmax" in nodes.name(node) or nodes.name(node) in ("exp", "exp2")
+            if not is_softmax or not reported.isdisjoint([node, *flow.products]):
                 continue
             has_heads = (self.inputs.rank(r.source) > 3 or r.sign for r in self.sweep.origins(flow))
             if any(has_heads) and (products := self._loose(flow)):

@@ -81,7 +81,11 @@ class Words:
         yield from _modifiers(step)
 
     def _indexer(self, step: Indexer) -> Iterator[str]:
-        yield plural(self._count([step.head]), "head")
+        if step.rank is None and find("exp", step.term):
+            yield f"each key's probabilities, pooled over {plural(self._count([step.head]), 'row')}"
+            return
+        pooling = " pooled by their maximum" * (step.pool == "max")
+        yield plural(self._count([step.head]), "head") + pooling
         yield f"head {'+'.join(self._number(d.axis.extent) for d in step.dots)}"
         yield from self._keys(step, step.term, step.logit)
         yield f"top-{self._number(step.rank.extent)}" if step.rank else "logits only"

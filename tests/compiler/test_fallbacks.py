@@ -56,6 +56,7 @@ def test_strict_raises_instead(monkeypatch):
         assert_right(torch.compile(step, backend="paged", options={"strict": True}))
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_an_op_that_inductor_cannot_lower_runs_as_in_eager(monkeypatch):
     refused = []
     monkeypatch.setitem(
@@ -78,6 +79,7 @@ def test_fused_ops_outlive_a_failure_of_inductor(monkeypatch):
     assert "paged::store" in {event.name for event in profile.events()}
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_a_huge_workspace_is_as_good_as_no_limit():
     run = torch.compile(step, backend="paged", options={"workspace_mib": 10**30, "strict": True})
     assert_right(run)

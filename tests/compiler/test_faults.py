@@ -51,6 +51,7 @@ def test_nan_outside_the_window_never_spreads(target, page, heads, kv_heads, dim
 
 
 @pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.usefixtures("must_fuse")
 def test_a_length_past_the_table_reads_only_the_table(target):
     q, cache, table, _ = requests([9, 20], 4, 2, 1, 8)
     lens = torch.tensor([10**6, -5])

@@ -88,6 +88,7 @@ def test_a_step_copies_no_cache(layout, mode):
     assert largest < POOL * PAGE
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_a_read_before_a_write_sees_the_old_rows():
     def fn(cache, blocks, new):
         old = cache[blocks]
@@ -107,6 +108,7 @@ def test_an_updated_copy_outlives_its_source(rows):
     same(fn, rows.clone(), torch.tensor([4, 1]), rows[:2] + 7)
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_functions_do_not_share_their_constants():
     def scaled(factors):
         def fn(q, k, v, table, lens):
@@ -120,6 +122,7 @@ def test_functions_do_not_share_their_constants():
         same(scaled(factors), q, pool(), pool(), table, lens)
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_autocast():
     q, table, lens = requests()
     with torch.autocast("cpu", torch.bfloat16):
@@ -135,6 +138,7 @@ def test_gradients_are_eagers():
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_lengths_batch_and_width_change_without_a_recompile():
     run, k, v = compiled(step, dynamic=True), pool(), pool()
     before = counters["stats"]["unique_graphs"]
@@ -144,12 +148,14 @@ def test_lengths_batch_and_width_change_without_a_recompile():
     assert counters["stats"]["unique_graphs"] == before + 1
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_a_new_scale_is_not_ignored():
     (q, table, lens), run = requests(), compiled(attend, dynamic=True)
     for scale in (0.125, 0.5):
         same(attend, q, pool(), pool(), table, lens, scale, run=run)
 
 
+@pytest.mark.usefixtures("must_fuse")
 def test_reduce_overhead():
     q, table, lens = requests()
     run = torch.compile(step, backend="paged", mode="reduce-overhead")

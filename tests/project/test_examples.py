@@ -35,7 +35,7 @@ def script(monkeypatch):
 def fused(text):
     """The counts in the backend's summaries, by kind."""
     counts = Counter()
-    for count, kind in re.findall(r"(\d+) (\w+) \((?:cpu|triton)\)", text):
+    for count, kind in re.findall(r"(\d+) (\w+) \((?:cpu|cuda|triton)\)", text):
         counts[kind] += int(count)
     return counts
 

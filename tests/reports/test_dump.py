@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import json
 import os
+import pkgutil
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -103,11 +104,20 @@ def test_a_folder_is_named_for_the_function_behind_its_decorators(tmp_path):
     assert dump(wrapper, batch(), tmp_path).name == "000_attend"
 
 
-def test_a_triton_kernel_is_dumped_as_python(tmp_path):
-    pytest.importorskip("triton")
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    folder = dump(attend, [x.to(device) for x in batch()], tmp_path, target="triton")
-    assert "tl.dot" in ast.unparse(ast.parse((folder / "kernels/0_attention.py").read_text()))
+@pytest.mark.parametrize(
+    "target, builder, text_of",
+    [("cpu", "toolchain.library", str), ("triton", "binaries._define", lambda source: source.text)],
+)
+def test_a_dumped_kernel_is_the_one_that_ran(tmp_path, monkeypatch, target, builder, text_of):
+    name, built = f"compile_paged.lowering.{target}.{builder}", []
+    build = pkgutil.resolve_name(name)
+    monkeypatch.setattr(name, lambda x, **how: built.append(text_of(x)) or build(x, **how))
+    device = "cuda" if torch.cuda.is_available() and target == "triton" else "cpu"
+    args = [x.to(device) for x in batch(dim=19)]  # a size of its own, so that it is built here
+    (file,) = dump(attend, args, tmp_path, target=target).glob("kernels/*")
+    kernels = [text for text in built if not text.startswith('#include "attention.h"')]
+    assert kernels and all(text in file.read_text() for text in kernels)
+    assert target == "cpu" or "tl.dot" in ast.unparse(ast.parse(file.read_text()))
 
 
 def test_mlir_is_dumped_where_it_is_installed(tmp_path):

@@ -186,6 +186,35 @@ def test_an_accumulating_write_is_a_miss_whose_advice_fuses():
     assert report.matches and not report.misses
 
 
+def outside_the_branch(q, k_cache, v_cache, table, lens):
+    taken = (q @ pages(k_cache, table).mT).softmax(-1) @ pages(v_cache, table)
+    return torch.where(lens.max() > 0, taken, q)
+
+
+def in_place(k_cache, new, position):
+    k_cache[torch.arange(len(new)), :, position] = new[:, :, 0]
+
+
+def keys_pooled_before(q, k, weights):
+    return ((q @ k.mT).relu() * weights).sum(1).topk(2).indices
+
+
+@pytest.mark.parametrize(
+    "fn, advice, followed",
+    [
+        (in_a_branch, "`torch.where`", outside_the_branch),
+        (one_hot_write, "in place", in_place),
+        (flat_copy, "in place", lambda k, new, slots: k.index_copy_(0, slots, new)),
+        (pooled_keys, "before the keys are written", keys_pooled_before),
+    ],
+)
+def test_advice_works(fn, advice, followed):
+    inputs = OVERLOOKED[fn][1]
+    assert advice in unrecognised(fn, *inputs())[0].advice
+    report = check(followed, *inputs(), target="reference")
+    assert report.matches and not report.misses
+
+
 def given_experts(x, up, down, chosen, weights):
     hidden = F.silu(torch.einsum("td,tkdi->tki", x, up[chosen]))
     return (torch.einsum("tki,tkid->tkd", hidden, down[chosen]) * weights.softmax(1)).sum(1)
@@ -231,6 +260,21 @@ def shuffled(images, order):
     return (images + images[order]) / 2
 
 
+def routed_experts(x, gate, up, down):
+    weights, chosen = (x @ gate).softmax(-1).topk(2)
+    hidden = F.silu(torch.einsum("td,tkdi->tki", x, up[chosen]))
+    return torch.einsum("tki,tkid,tk->td", hidden, down[chosen], weights)
+
+
+def grouped_heads(q, k, v):
+    weights = (q @ k.repeat_interleave(2, 1).mT).softmax(-1).cumsum(-1)
+    return weights @ v.repeat_interleave(2, 1)
+
+
+def linear_attention(q, k, v):
+    return q.softmax(-1) @ (k.softmax(-2).mT @ v)
+
+
 def kept_patches(x, kept):
     return x.gather(1, kept[..., None].expand(-1, -1, DIM))
 
@@ -268,6 +312,9 @@ ORDINARY = {
         ints(13, 7, 7),
     ],
     recurrent_state: lambda: [*randoms(*[(2, HEADS, DIM)] * 3, (5, HEADS, DIM, DIM))(), ints(5, 2)],
+    routed_experts: randoms((6, DIM), (DIM, 8), (8, DIM, 48), (8, 48, DIM)),
+    grouped_heads: randoms((2, 4, 7, DIM), *[(2, 2, 7, DIM)] * 2),
+    linear_attention: randoms(*[(2, HEADS, 7, DIM)] * 3),
     kept_patches: lambda: [torch.randn(2, 30, DIM), ints(30, 2, 10)],
     fused_gate_and_up: lambda: [torch.randn(6, DIM), ints(8, 6, 2), torch.randn(8, 2, DIM, 48)],
     rotation_matrices: lambda: [*randoms((2, 7, DIM), (50, DIM // 2, 2, 2))(), ints(50, 2, 7)],

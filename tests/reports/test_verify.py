@@ -13,6 +13,8 @@ import compile_paged
 from compile_paged import ops
 from compile_paged.ir.spec import Attention, Indexer, Scatter
 
+pytestmark = pytest.mark.usefixtures("must_fuse")
+
 
 @pytest.fixture(autouse=True)
 def no_gradients():
@@ -88,6 +90,12 @@ def test_eagers_own_rounding_of_large_scores_is_no_difference():
     q, rest[0] = q + 8, rest[0] + 8
     result = verified(attend)(q, *rest)
     assert (result - attend(q, *rest)).abs().max() > 0.2
+
+
+def test_a_written_cache_gets_a_new_version():
+    args = batch()
+    verified(step)(*args)
+    assert [x._version > 0 for x in args[:3]] == [False, True, True]
 
 
 def test_random_numbers_are_drawn_once():
