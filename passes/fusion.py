@@ -66,6 +66,7 @@ class Fusion:
     region: list[Node]  # every computation that the op absorbs
     parts: list[Fusion] = field(default_factory=list)  # those that were merged into this one
     bindings: dict[object, Expr] = field(default_factory=dict)  # sizes that merging introduced
+    first_chunk: Fusion | None = None  # if it is one chunk of a softmax
     shortfall: Decline | None = None  # why some of its pages are still gathered
 
 

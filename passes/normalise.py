@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_paged import ops
-from compile_paged.passes import flex, memory, nodes, softmaxes
+from compile_paged.passes import delay, flex, memory, nodes, softmaxes
 from compile_paged.passes.editing import adder, evaluate
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import is_erased, schema_of
@@ -37,6 +37,8 @@ def normalise(graph: Graph) -> None:
             continue
         if nodes.schema(node) and nodes.is_tensor(node.kwargs.get("out")):
             _without_out(node)
+        elif nodes.name(node) in ("all", "any"):
+            softmaxes.by_maximum(node)
         elif nodes.name(node) == "_softmax":
             softmaxes.write_out(node)
         elif nodes.schema(node) and nodes.name(node) in _DEVICE_SDPAS:
@@ -47,6 +49,7 @@ def normalise(graph: Graph) -> None:
     for node in copies:
         if known and _in_place(node, known):
             known = Memory(graph)
+    delay.delay_writes(graph)
 
 
 def _name_sizes(graph: Graph) -> None:

@@ -14,7 +14,7 @@ from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Scene, Scratch
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.recognise import attention, causes, expand, indexer, stores, tiles
-from compile_paged.passes.rewrite import batching, calls, scan
+from compile_paged.passes.rewrite import batching, calls, chunks, scan
 from compile_paged.passes.rewrite.schedule import Item, Schedule
 from compile_paged.passes.survey import Role
 
@@ -157,11 +157,10 @@ def plan(graph: Graph) -> Plan:
     search.writes()
     search.gathers()
     scene, schedule = search.scene, search.schedule
-    in_order = [item for item in schedule.order() if isinstance(item, Fusion)]
-    batching.batch_requests(schedule, in_order)
-    batching.batch_writes(scene, schedule, in_order)
-    order = schedule.order()
-    fusions = [item for item in order if isinstance(item, Fusion)]
+    chunks.join(scene, schedule, schedule.fusions())
+    batching.batch_requests(schedule, schedule.fusions())
+    batching.batch_writes(scene, schedule, schedule.fusions())
+    order, fusions = schedule.order(), schedule.fusions()
     for fusion in fusions:
         if not fusion.parts:
             fusion.steps = tuple(map(scan.bounded, fusion.steps))

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compile_paged.passes import editing, nodes
+from compile_paged.passes import editing, memory, nodes
 from compile_paged.passes.recognise.softmax import MAX_SINKS
 
 aten = torch.ops.aten
@@ -33,7 +35,8 @@ def write_out(softmax: Node) -> None:
     cuts, spare = _stretches(copies[-1], dim)
     bounds = [x for cut in cuts for x in nodes.producer(cut).all_input_nodes[1:]]
     if cuts and all(_hoist(x, softmax) for x in bounds):
-        parts = [_same_cut(add, scores, cut) for cut in cuts]
+        pieces = _pieces(softmax, scores, cuts, dim)
+        parts = pieces or [_same_cut(add, scores, cut) for cut in cuts]
         sinks = [add(aten.slice.Tensor, scores, dim, -spare)] if spare else []
         for cut, part in zip(cuts, _by_parts(add, parts + sinks, dim), strict=False):
             _substitute(cut, _converted(add, part, copies))
@@ -46,6 +49,25 @@ def write_out(softmax: Node) -> None:
         weights = add(aten.div.Tensor, terms, add(aten.sum.dim_IntList, terms, [dim], True))
         _substitute(softmax, _converted(add, weights, [softmax]))
         softmax.graph.erase_node(softmax)
+
+
+def by_maximum(test: Node) -> None:
+    """All of a row is -inf if its maximum is, and that is a statistic which a kernel keeps."""
+    given, (each,) = nodes.arguments(test), nodes.operands(test)
+    form, scores = (nodes.name(test), nodes.name(each)), nodes.operands(each)
+    is_compared = form in (("all", "eq"), ("any", "ne")) and each.args[1] == -math.inf
+    if not (is_compared or form == ("all", "isneginf")) or not isinstance(given.get("dim"), int):
+        return
+    example = nodes.value(scores[0])
+    is_filled = example.ndim and statically_known_true(example.shape[given["dim"]] > 0)
+    if is_filled and example.is_floating_point() and list(each.users) == [test]:
+        if nodes.written(each) or example.itemsize == 1:
+            return
+        add = editing.adder(each)
+        peak = add(aten.amax.default, scores[0], [given["dim"]], given["keepdim"])
+        _substitute(test, add(each.target, peak, *each.args[1:]))
+        test.graph.erase_node(test)
+        each.graph.erase_node(each)
 
 
 def _exp(add: Add, x: Node, shift: Node) -> Node:
@@ -66,6 +88,35 @@ def _same_cut(add: Add, scores: Node, cut: Node) -> Node:
     call = nodes.producer(cut)
     found = add(call.target, scores, *call.args[1:])
     return found if cut is call else add(cut.target, found, cut.args[1])
+
+
+def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | None:
+    """The stretches of f(cat(a, b)) as f(a) and f(b), so that neither needs the other."""
+    add, step = editing.adder(softmax), x
+    while step is not softmax and not nodes.written(step):
+        step = step.next
+    if step is not softmax or nodes.value(x).ndim != nodes.value(softmax).ndim:
+        return None
+    if nodes.name(x) == "cat":
+        tensors = nodes.arguments(x)["tensors"]
+        shapes = ([str(nodes.value(y).shape) for y in ys] for ys in (tensors, cuts))
+        return [_converted(add, y, [x]) for y in tensors] if operator.eq(*shapes) else None
+    inputs = nodes.operands(x) if nodes.is_pointwise(x) and not memory.is_view(x) else []
+    found = {y: parts for y in inputs if (parts := _pieces(softmax, y, cuts, dim))}
+    if not found or torch.Tag.nondeterministic_seeded in x.target.tags:  # type: ignore[union-attr]
+        return None
+    for y in (y for y in inputs if y not in found and nodes.value(y).ndim):
+        whole = y
+        while nodes.value(whole).ndim < nodes.value(x).ndim:
+            whole = add(aten.unsqueeze.default, whole, 0)
+        if not statically_known_true(nodes.value(whole).shape[dim] == 1):
+            found[y] = [_same_cut(add, whole, cut) for cut in cuts]
+
+    def piece(i: int) -> Node:
+        args, kwargs = map_arg((x.args, x.kwargs), lambda y: found[y][i] if y in found else y)
+        return add(x.target, *args, **kwargs)
+
+    return list(map(piece, range(len(cuts))))
 
 
 def _by_parts(add: Add, parts: list[Node], dim: int) -> list[Node]:
@@ -103,11 +154,18 @@ def _views(node: Node) -> list[Node]:
 
 
 def _is_pooled(node: Node) -> bool:
-    users = [u for view in _views(node) for u in nodes.readers(view)]
-    return any(
-        nodes.name(u) in nodes.REDUCTIONS or (nodes.name(u) in _COPIES and _is_pooled(u))
-        for u in users
-    )
+    """Whether a reduction reads it, or some function of each of its elements."""
+    pending, seen = [node], {node}
+    while pending:
+        for view in _views(pending.pop()):
+            for user in set(nodes.readers(view)) - seen:
+                if nodes.name(user) in nodes.REDUCTIONS:
+                    return True
+                shapes = {str(nodes.value(x).shape) for x in (view, user) if nodes.is_tensor(x)}
+                if nodes.is_pointwise(user) and len(shapes) == 1:
+                    seen.add(user)
+                    pending.append(user)
+    return False
 
 
 def _stretches(whole: Node, dim: int) -> tuple[list[Node], int]:

@@ -16,14 +16,16 @@ from torch.fx import Graph, Node
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.effects import Effect, Effects
 from compile_paged.passes.memory import Memory
+from compile_paged.torch_compat import tree_leaves
 
 
 class Role(Flag):
     INPUT = auto()  # an elementwise function of an input's data
     DENSE = auto()  # the same, of three or more axes
-    FILLED = auto()  # the same, of one that this graph also writes to
+    FILLED = auto()  # the same, of one that holds codes or that this graph writes to
     GATHERED = auto()
     PAGED = auto()  # computed from gathered pages, by any means
+    SUMMARY = auto()  # a cache's rows pooled block by block, which serve as a small cache
     LATENT = auto()  # a cache's rows times a weight
     TERMS = auto()  # data times another tensor, whose sum may be scores
     SCORES = auto()
@@ -38,7 +40,7 @@ class Role(Flag):
 
 NONE = Role(0)
 _DATA = Role.INPUT | Role.GATHERED | Role.LATENT
-_ELEMENTS = Role.INPUT | Role.DENSE | Role.FILLED | Role.LATENT | Role.TERMS
+_ELEMENTS = Role.INPUT | Role.DENSE | Role.FILLED | Role.SUMMARY | Role.LATENT | Role.TERMS
 
 
 def _union(roles: Iterable[Role]) -> Role:
@@ -55,12 +57,16 @@ class Survey:
         self.projections: list[Node] = []  # products with gathered rows
         self.unweighted: list[Node] = []  # products of pages and scores that met no softmax
         self.gathers: list[Node] = []
+        # A 16-bit maximum is a shift only for scores that every op rounds as eager does.
+        self.after_narrow_peak: set[Node] = set()
         self._stored: dict[Node, Role] = {}  # what was written into an intermediate
         for node in graph.nodes:
             if nodes.name(node) in nodes.RANKINGS and node is nodes.producer(node):
                 self._ranked(nodes.operands(node)[0])
             if nodes.is_tensor(node):
                 self.roles[node] = self._role(node)
+                if self._follows_narrow_peak(node):
+                    self.after_narrow_peak.add(node)
                 if nodes.written(node) and not memory.is_input(node):
                     self._stored[memory.storage[node]] = self[node]
 
@@ -74,11 +80,17 @@ class Survey:
         own = (x for x in results if nodes.producer(x) is nodes.producer(node))
         return any(self.effects[x] & Effect.REDUCES for x in own)
 
+    def _follows_narrow_peak(self, node: Node) -> bool:
+        soft = [x for x in nodes.operands(node) if self[x] & Role.SOFT]
+        is_peak = nodes.name(node) in ("max", "amax") and nodes.value(node).itemsize == 2
+        return any(is_peak or x in self.after_narrow_peak for x in soft)
+
     def _role(self, node: Node) -> Role:
         base = self.memory.base[node]
         if self.memory.may_be_cache(node) and not self.memory.is_update(base):
             dense = Role.DENSE if self.memory.rank(base) > 2 else NONE
-            return Role.INPUT | dense | (Role.FILLED if self.memory.writes(node) else NONE)
+            is_kept = self.memory.writes(node) or not nodes.value(base).is_floating_point()
+            return Role.INPUT | dense | (Role.FILLED if is_kept else NONE)
         example, each = nodes.value(node), [self[x] for x in nodes.operands(node)]
         every = _union(each)
         if self.memory.is_input(node) or example.dtype == torch.bool or not nodes.reads_data(node):
@@ -104,15 +116,17 @@ class Survey:
         if does & Effect.EXPONENTIATES and every & (Role.SOFT | Role.TERMS) and not is_statistic:
             return Role.PROBABILITIES
         result = every & ~Role.STATISTIC
-        if not does & Effect.ELEMENTWISE and not self.memory.is_update(base):
+        is_decoded = does & Effect.GATHERS and not each[0]  # codes are looked up in a table
+        if not (does & Effect.ELEMENTWISE or is_decoded or self.memory.is_update(base)):
             result &= ~_ELEMENTS
         if does & Effect.MULTIPLIES and every & _DATA:
             result |= Role.TERMS
         is_curved = does & Effect.CURVES or (not does and nodes.is_pointwise(node))
         is_bent = does & Effect.KINKS or (is_curved and every & Role.PAGED)
-        if is_bent and every & Role.SCORES and not every & Role.LATENT:
+        if is_bent and every & Role.SCORES and (every & Role.PAGED or not every & Role.LATENT):
             result |= Role.RECTIFIED
-        return result | Role.STATISTIC if is_statistic and nodes.is_pointwise(node) else result
+        is_pointwise = does & Effect.ELEMENTWISE or nodes.is_pointwise(node)
+        return result | Role.STATISTIC if is_statistic and is_pointwise else result
 
     def _product(self, node: Node, *pair: Node) -> Role:
         a, b = (self[x] for x in pair)
@@ -130,8 +144,9 @@ class Survey:
             return Role.LOGITS
         origin = both & Role.PAGED
         if both & Role.SOFT and not both & (Role.GATHERED | Role.FILLED):
-            is_keyed = both & (Role.PAGED | Role.LATENT) and not both & Role.PROBABILITIES
-            return Role.SCORES | origin if is_keyed else NONE
+            is_dense = any(x & Role.DENSE and not x & Role.SOFT for x in (a, b))
+            is_keyed = is_dense or both & (Role.PAGED | Role.LATENT)
+            return Role.SCORES | origin if is_keyed and not both & Role.PROBABILITIES else NONE
         if both & Role.GATHERED:
             self.projections.append(node)
         weights = [self.memory.base[x] for x in pair]
@@ -156,7 +171,11 @@ class Survey:
             return role & Role.SOFT | Role.STATISTIC
         if is_sum and role & Role.TERMS:
             return Role.SCORES | role & Role.PAGED
-        return role & Role.LOGITS
+        return (
+            Role.SUMMARY | Role.INPUT | Role.DENSE
+            if _pools_rows(node, role)
+            else role & Role.LOGITS
+        )
 
     def _ranked(self, ranked: Node) -> None:
         """Each sum or maximum on the way from a product of queries and keys to a ranking."""
@@ -171,6 +190,13 @@ class Survey:
                 self.pooled.add(node)
             if not does & Effect.CONTRACTS or node in self.indexer:
                 pending += nodes.operands(node)
+
+
+def _pools_rows(node: Node, role: Role) -> bool:
+    if not role & (Role.DENSE | Role.PAGED) or role & Role.LOGITS or nodes.value(node).ndim < 3:
+        return False
+    rank, given = nodes.value(nodes.operands(node)[0]).ndim, nodes.arguments(node).get("dim")
+    return all(d % rank < rank - 1 for d in tree_leaves([given or 0]))
 
 
 def _is_statistic(roles: list[Role]) -> bool:

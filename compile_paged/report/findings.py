@@ -107,17 +107,21 @@ def _matches(done: Outcome) -> Iterator[Match]:
         call, parts = done.plan.calls[fusion], fusion.parts or [fusion]
         main, cautions = principal(call.program.steps), _cautions(done, fusion)
         # One launch of writes is one match of each kind in it.
-        for members in grouped(parts, lambda part, call=call: part.kind if call.written else part):  # type: ignore[misc]
+        matches = grouped(parts, lambda x: x.kind if call.written else x.first_chunk or x)  # noqa: B023
+        for members in matches:
             first, steps = members[0], [part.steps[main] for part in members]
             made = [n for part in members for n in owned.get(part, []) if n not in part.replaces]
             sizes = [bytes_of(n) for n in made if scene.memory.storage.get(n) is n]
             lines = {source_of(n) for part in members for n in owned.get(part, [])}
+            chunks = (
+                f"; {len(members)} chunks side by side" if members[1:] and first.first_chunk else ""
+            )
             yield Match(
                 kind=first.kind,
                 target=call.program.targets[main],
                 source=source_of(first.anchor),
                 lines=tuple(sorted(lines, key=place)),
-                description=words.describe(steps, batched=len(parts) > 1),
+                description=words.describe(steps, batched=len(matches) > 1) + chunks,
                 bytes_avoided=None if None in sizes else sum(filter(None, sizes)),
                 declined=_unavailable(done, device_of(fusion)) | done.declined[fusion],
                 unbounded=words.unbounded(steps[0]),

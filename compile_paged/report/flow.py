@@ -178,7 +178,8 @@ class Sweep:
         if (y.is_soft, bool(y.products)) > (x.is_soft, bool(x.products)):
             x, y, a, b = y, x, b, a
         if x.is_soft:
-            if not (y.is_soft or x.is_statistic):
+            is_merge = any(site.node is self.memory.storage[b] for site in self.sites)
+            if not (y.is_soft or x.is_statistic or is_merge):
                 self._attend(node, x, y, _is_square(node, b))
             return EMPTY
         if x.is_weight or y.is_weight:

@@ -107,7 +107,7 @@ class Values:
 
 def values(products: tiles.Products, term: Expr) -> tuple[Expr, Values | None]:
     """A term of the sum over keys, with the cache's row in the place of its projection."""
-    parts = factors.flatten(term, lambda e: bool(find("exp", e) or find("exp2", e)))
+    parts = factors.flatten(term, lambda e: any(find(op, e) for op in ("exp", "exp2", "closed")))
     for factor in parts:
         is_linear = sum(factor in walk(part) for part in parts) == 1
         if is_linear and (found := _projection(products, factor, "latent")):

@@ -40,6 +40,8 @@ def recognise(scene: Scene, root: Node) -> list[Fusion]:
     absorbed = {*region, *chain, *reductions}
     loaded = {ref.base for ref in refs(*main.expressions())}
     if kept := next((node for node in region if node in loaded), None):
+        if ref := next((ref for ref in main.lifter.opaque if ref.base is kept), None):
+            raise causes.hidden(scene, main.lifter, ref, "scores")
         raise survivors.needed("scores", survivors.summary(kept, region) or kept)
     # Another product with the same probabilities is a candidate of its own.
     others = [x for x in reductions if x in scene.survey.attention and x not in main.lifter.seen]
@@ -97,7 +99,7 @@ class _Match:
         result, closed, self.key = self._lift(self.top, index)
         position = self._position(closed, self.key)
         self.products = absorb.Products(scene, self.lifter, self.key)
-        self.softmax = Softmax(self.products)
+        self.softmax = Softmax(self.products, self.root in scene.survey.after_narrow_peak)
         self.axes = digits.variables(*index)
         self.feature: Expr | None = None
         self.values: list[Expr] = []
@@ -109,8 +111,9 @@ class _Match:
             body, self.projection = absorb.values(self.products, body)
         body = self.products.extract(body)
         self.axes += [self.projection.axis] if self.projection else []
-        tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
-        body = body if self.products.dots else self.products.of_one_element(body)
+        if not self.products.dots:
+            tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
+            body = self.products.of_one_element(body)
         if not self.products.dots:
             exponentials = find("exp", body)
             tiles.require_visible(scene, self.lifter, self.key, Role.PAGED, "scores", *exponentials)
@@ -232,7 +235,8 @@ class _Match:
     def take(self, statistics: list[Node]) -> list[Node]:
         """Return these too. What is left feeds this op, or is of other scores."""
         start = min(map(self.scene.memory.when, statistics), default=math.inf)
-        inputs = (node for ref in refs(*self.expressions()) for node in ref if node)
+        inputs = {node for ref in refs(*self.expressions()) for node in ref if node}
+        inputs |= self.scene.loaded if inputs & self.scene.replaced else set()
         feeds = survivors.ancestors(self.scene, inputs, start)
         return [node for node in statistics if node in feeds or not self._add(node)]
 
@@ -300,6 +304,8 @@ class _Match:
             core=self.lifter.close(main.rounded),
             slope=main.slope,
             peak_type=self.softmax.peak_type,
+            keeps_roundings=self.softmax.keeps_roundings,
+            may_skip=not self.softmax.has_statistic(main.core),
             sums=self.softmax.sums,
             gates=self.softmax.gates,
             feature=self.feature,

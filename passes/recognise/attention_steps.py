@@ -37,6 +37,8 @@ class Draft:
     core: Expr  # the score is slope * core; this still has eager's masks and roundings
     slope: float
     peak_type: torch.dtype
+    keeps_roundings: bool
+    may_skip: bool  # not if the score holds a statistic, which can undo a fill
     sums: list[Expr]
     gates: list[Expr]
     feature: Expr | None
@@ -55,12 +57,14 @@ class Draft:
 
 def steps(draft: Draft) -> tuple[Attention, ...]:
     dead = masks.dead(draft.scaled(draft.core), draft.key, draft.slots)
+    dead = dead if draft.may_skip else masks.Dead()
     written = draft.outputs
     gated = [dataclasses.replace(s, value=simplify(s.value)) for s in written]
     draft.outputs = _given(gated, {UNGATED: FALSE})
     live = scalar.all_of(scalar.negate(dead.condition), _normalising_gate(draft))
     facts = scalar.conjuncts(live)
-    core = factors.without_roundings(masks.assume(draft.core, facts), draft.slots)
+    core = masks.assume(draft.core, facts)
+    core = core if draft.keeps_roundings else factors.without_roundings(core, draft.slots)
     if draft.peak_type in factors.HALVES:  # a maximum that is stored must be one of the scores
         core = scalar.cast(core, draft.peak_type)
     # Zeroing masked probabilities hides an empty row's NaN only if it zeroes all masked keys.

@@ -74,13 +74,14 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     found: set[tuple[tuple[Expr, ...], Expr]] = set()
     products, copies = [], []
     for node in outputs:
-        for index in digits.cut(
-            digits.fresh(scene.sizes.shape(node)), functools.partial(lift, node)
-        ):
-            value, *opened = lift(node, index)
+        whole = digits.fresh(scene.sizes.shape(node))
+        pieces = {i: lift(node, i) for i in digits.cut(whole, functools.partial(lift, node))}
+        terms = (lifter.close(piece[1]) for piece in pieces.values() if piece[1:])
+        per_row = {v for term in terms for v in _operands(term)[0].free}
+        for index, (value, *opened) in pieces.items():
             axes = digits.variables(*index)
             row, weight = _operands(lifter.close(opened[0])) if opened else (value, None)
-            rows = [v for v in axes if any(v in e.free for e in find("index", row))]
+            rows = [v for v in axes if v in per_row or any(v in e.free for e in find("index", row))]
             columns = [v for v in axes if v not in rows]
             if len(opened) > 2 or (weight and (depends(row, columns) or depends(weight, rows))):
                 raise Unrelated("the rows do not share one weight")

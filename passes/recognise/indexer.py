@@ -29,8 +29,8 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     after = _downstream(scene, root)
     rankings = [node for node in after if nodes.name(node) in nodes.RANKINGS]
     selections = [node for node in rankings if nodes.name(node) == "topk"]
-    if root not in scene.survey.indexer and any(x in scene.survey.attention for x in after):
-        raise Unrelated("the scores weigh values too")
+    if root not in scene.survey.indexer and not scene.survey.reduces(root):
+        _require_own_scores(scene, root, after)
     try:
         if len(selections) == 1 and (given := nodes.arguments(selections[0]))["largest"]:
             try:
@@ -49,6 +49,18 @@ def recognise(scene: Scene, root: Node) -> Fusion:
         if selections and root in scene.survey.indexer:
             raise
         raise Unrelated(why.reason, why.node, why.advice) from None
+
+
+def _require_own_scores(scene: Scene, product: Node, after: list[Node]) -> None:
+    """A bare product gives its scores in full, which must not undo the fusion of what follows."""
+
+    def reads_summaries(node: Node) -> bool:
+        return any(scene.survey[x] & Role.SUMMARY for x in nodes.operands(node))
+
+    for node in after:
+        is_gated = reads_summaries(product) and not reads_summaries(node)
+        if node in scene.survey.indexer or (node in scene.survey.attention and not is_gated):
+            raise Unrelated("the scores are summed too")
 
 
 def _downstream(scene: Scene, root: Node) -> list[Node]:
@@ -137,7 +149,9 @@ class _Match:
         if is_weight and all(key in c.free for c in find("closed", term)):
             raise Unrelated("the probabilities are summed along the keys")
         products = tiles.Products(scene, lifter, key)
-        term = lifter.close(factors.without_roundings(products.extract(term), products.slots))
+        term = lifter.close(products.extract(term))
+        if not (is_weight and self.root in scene.survey.after_narrow_peak):
+            term = factors.without_roundings(term, products.slots)
         tiles.require_visible(scene, lifter, key, Role.SOFT, "per-head scores", term)
         keys = [d.k for d in products.dots]
         caches = tiles.require_cache(scene, lifter, key, "keys", *keys)
@@ -171,13 +185,14 @@ class _Match:
         return Fusion("indexer", steps, replaces, self.root, list(lifter.seen))
 
     def _require_sole_use(self, products: list[Node], is_weight: bool) -> None:
-        """Probabilities may also go to an attention, which is an op of its own."""
-        scene, ends = self.scene, self.scene.survey.attention if is_weight else []
+        """What is pooled may also go to an attention, which is an op of its own."""
+        scene, ends = self.scene, self.scene.survey.attention
         others = []
         if self.root not in products:
             roots = [nodes.producer(self.root)]
             _, others = survivors.frontier(scene, products, roots, ends, "per-head scores")
-            others = [] if is_weight else [x for x in others if x not in self.lifter.seen]
+            is_shared = is_weight or any(x in ends for x in others)
+            others = [] if is_shared else [x for x in others if x not in self.lifter.seen]
         if self.selection:
             others += survivors.frontier(scene, [self.root], [self.selection], [], "logits")[1]
         if others:

@@ -32,8 +32,10 @@ from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.recognise import factors, masks
 from compile_paged.passes.recognise.tiles import Products
+from compile_paged.passes.survey import Role
 
 MASS = spec.sum_slot(0)
 UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
@@ -74,12 +76,12 @@ class Term:
 
 
 class Softmax:
-    def __init__(self, products: Products) -> None:
+    def __init__(self, products: Products, keeps_roundings: bool) -> None:
         self.products, self.lifter, self.key = products, products.lifter, products.key
+        self.keeps_roundings = keeps_roundings
         self.main: Affine | None = None
         self.sums = [F1]
         self.gates: list[Expr] = []  # conditions on the key that zero a probability
-        self.foreign: list[Expr] = []  # statistics of other scores, which are loaded
         self.peak_type = FLOAT
         self.known: dict[Expr, Expr] = {}
         self.express = scalar.transform(self._rule)
@@ -88,6 +90,8 @@ class Softmax:
         """Strip roundings, constant scales, and shifts by a statistic."""
         if factors.is_rounding(e):
             inner = self.peel(e.args[0])
+            if self.keeps_roundings and not inner.shifts:
+                return Affine(e, e)
             if inner.core is e.args[0]:
                 inner.rounded = e
             elif not inner.shifts and self._overflows(inner.core, inner.slope, e.dtype):
@@ -97,7 +101,7 @@ class Softmax:
             side = e.op == "add" and not self.products.varies(e.args[0])
             x, other = e.args[side], e.args[not side]
             scales = e.op != "add" and other.op == "const" and 0 < other.attr < math.inf
-            shifts = e.op == "add" and not self.products.varies(other) and find("closed", other)
+            shifts = e.op == "add" and not self.products.varies(other) and self.has_statistic(other)
             if scales or shifts:
                 inner = self.peel(x)
                 ratio = 1.0 if shifts else other.attr if e.op == "mul" else 1 / other.attr
@@ -120,6 +124,10 @@ class Softmax:
         """Whether a finite fill becomes infinite at this scale, which makes an empty row NaN."""
         fills = masks.dead(core, self.key, self.products.slots).fills - {-math.inf}
         return any(math.isinf(rounded(fill * slope, dtype)) for fill in fills)
+
+    def has_statistic(self, e: Expr) -> bool:
+        roles = (self.products.scene.survey[ref.write or ref.base] for ref in refs(e))
+        return bool(find("closed", e)) or any(role & Role.STATISTIC for role in roles)
 
     def _scored(self, e: Expr) -> bool:
         return depends(e, self.products.slots)
@@ -277,7 +285,6 @@ class Softmax:
                 if e.attr.part:
                     raise
                 self.products.forget(*count)
-                self.foreign.append(e)
                 self.known[e] = self.lifter.materialise(e)
         return self.known[e]
 

@@ -37,7 +37,10 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
             return True
         if node in scene.replaced or not nodes.is_tensor(node) or scene.memory.may_be_cache(node):
             return False
-        if _truncates(node):
+        is_summary = scene.survey[node] & Role.SUMMARY and (
+            scene.survey.reduces(node) or nodes.name(node) in ("cat", "stack")
+        )
+        if _truncates(node) or (is_summary and not scene.survey[node] & Role.SOFT):
             return False
         if not nodes.value(node).is_floating_point():
             return True
@@ -219,7 +222,13 @@ class Products:
 def caches(scene: Scene, key: Expr, *operands: Expr) -> list[Node]:
     """The inputs that these keys or values are read from."""
     bases = (r.base for x in _data_loads(key, operands) for r in refs(x.args[0]))
-    return [b for b in dict.fromkeys(bases) if scene.memory.may_be_cache(b) or b in scene.expanded]
+    return [
+        base
+        for base in dict.fromkeys(bases)
+        if scene.memory.may_be_cache(base)
+        or base in scene.expanded
+        or scene.survey[base] & Role.SUMMARY
+    ]
 
 
 def _data_loads(key: Expr, operands: Sequence[Expr]) -> list[Expr]:

@@ -53,11 +53,27 @@ def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
     return dataclasses.replace(rolled, valid=valid)
 
 
-def _combined(members: Sequence[Fusion]) -> Fusion:
+def combined(members: Sequence[Fusion]) -> Fusion:
     parts = [part for m in members for part in m.parts or [m]]
     replaces = [node for m in members for node in m.replaces]
     region = [node for m in members for node in m.region]
     return Fusion(members[0].kind, (), replaces, members[0].anchor, region, parts)
+
+
+def key_sources(step: Tiled) -> tuple[Node, ...]:
+    keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
+    return tuple(ref.base for ref in refs(*keys))
+
+
+def side_by_side(specs: Sequence[S], bindings: dict[object, Expr]) -> S:
+    """Specs of one outline as one, with an axis that counts through them."""
+    if len(specs) == 1:
+        return specs[0]
+    member = var("member", const(len(specs)))
+    rolled = _roll(specs, member, bindings)
+    if isinstance(rolled, Nest):
+        return dataclasses.replace(rolled, rows=(member, *rolled.rows))
+    return dataclasses.replace(rolled, batch=(member, *rolled.batch))
 
 
 def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
@@ -67,15 +83,14 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
         step = fusion.steps[0]
         if not isinstance(step, Tiled) or step.runs or isinstance(fusion.steps[-1], Scatter):
             continue
-        keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
-        key = (unify.outline(fusion.steps), *(ref.base for ref in refs(*keys)))
+        key: tuple[Hashable, ...] = (unify.outline(fusion.steps), key_sources(step))
         if fusion.kind == "indexer" and isinstance(step, Indexer):
             key += (ragged.cap(step),)
         key += tuple(s.key for s in fusion.steps if isinstance(s, Matmul))
         group = latest.get(key)
         latest[key] = fusion
         if group and len(group.parts) < MAX_MEMBERS and not schedule.needs(fusion, group):
-            merged = _combined([group, fusion])
+            merged = combined([group, fusion])
             if schedule.merge(merged, [group, fusion]):
                 latest[key] = merged
     for batch in schedule.order():
@@ -84,20 +99,13 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
 
 
 def _batched(batch: Fusion) -> tuple[Step, ...]:
-    member = var("member", const(len(batch.parts)))
     each: list[tuple[Any, ...]] = [part.steps for part in batch.parts]
     lengths = [steps[0].key.extent for steps in each]
     if batch.kind == "indexer" and len(set(lengths)) > 1:
         width = parameter(batch.bindings, functools.reduce(algebra.maximum, lengths), lengths)
         each = list(ragged.widened([steps[0] for steps in each], width, batch))
-    found: list[Step] = []
-    for steps in zip(*each, strict=True):
-        step = _roll(steps, member, batch.bindings)
-        if isinstance(step, Nest):
-            found.append(Scatter((dataclasses.replace(step, rows=(member, *step.rows)),)))
-        else:
-            found.append(dataclasses.replace(step, batch=(member, *step.batch)))
-    return tuple(found)
+    found = (side_by_side(steps, batch.bindings) for steps in zip(*each, strict=True))
+    return tuple(Scatter((step,)) if isinstance(step, Nest) else step for step in found)
 
 
 class _Launch:
@@ -146,17 +154,13 @@ class _Launch:
             rows = (turn, *nest.rows)
             nests.append(dataclasses.replace(nest, rows=rows, coupled=rows, sequence=turn))
         alike = defaultdict(list)
-        for nest in _share_rows(single, by_scale=True):
+        for nest in share_rows(single, by_scale=True):
             alike[unify.outline(nest)].append(nest)
         for group in alike.values():
             for i in range(math.ceil(len(group) / MAX_MEMBERS)):
                 chunk = group[i * MAX_MEMBERS : (i + 1) * MAX_MEMBERS]
-                if len(chunk) > 2:
-                    member = var("member", const(len(chunk)))
-                    nest = _roll(chunk, member, bindings)
-                    chunk = [dataclasses.replace(nest, rows=(member, *nest.rows))]
-                nests += chunk
-        self.fusion.steps = (Scatter(tuple(_share_rows(nests, by_scale=False))),)
+                nests += [side_by_side(chunk, bindings)] if len(chunk) > 2 else chunk
+        self.fusion.steps = (Scatter(tuple(share_rows(nests, by_scale=False))),)
 
 
 def _nests(fusion: Fusion) -> tuple[Nest, ...]:
@@ -164,7 +168,7 @@ def _nests(fusion: Fusion) -> tuple[Nest, ...]:
     return fusion.steps[0].nests
 
 
-def _share_rows(nests: Sequence[Nest], by_scale: bool) -> list[Nest]:
+def share_rows(nests: Sequence[Nest], by_scale: bool) -> list[Nest]:
     """Join nests over the same rows; with `by_scale`, only those that share a reduction."""
     joined: dict[Hashable, Nest] = {}
     for i, nest in enumerate(nests):
@@ -189,7 +193,7 @@ def batch_writes(scene: Scene, schedule: Schedule, fusions: Sequence[Fusion]) ->
             products = last.products + sum(
                 isinstance(x, Node) and nodes.name(x) in nodes.PRODUCTS for x in between
             )
-            merged = _combined([last.fusion, fusion])
+            merged = combined([last.fusion, fusion])
             chains = last.extended(fusion) if products < 3 else None
             if chains and schedule.merge(merged, [last.fusion, fusion]):
                 last.fusion, last.chains, last.products = merged, chains, products

@@ -50,6 +50,9 @@ class Schedule:
     def order(self) -> list[Item]:
         return [item for slot in self._slots for item in slot]
 
+    def fusions(self) -> list[Fusion]:
+        return [item for item in self.order() if isinstance(item, Fusion)]
+
     def between(self, first: Item, last: Item) -> list[Item]:
         return [
             item for slot in self._slots[self._slot[first] : self._slot[last] + 1] for item in slot
@@ -72,9 +75,12 @@ class Schedule:
             self._before[fusion] |= self._before[node] & set(self.scene.memory.writes(node))
         return self._contract(fusion, fusion.replaces)
 
-    def merge(self, fusion: Fusion, members: Sequence[Fusion]) -> bool:
-        """Put one fusion in the place of several, unless something must run between them."""
-        self._after[fusion] = set().union(*(self._after[m] for m in members))
+    def merge(self, fusion: Fusion, members: Sequence[Fusion], inner: Iterable[Node] = ()) -> bool:
+        """Put one fusion in the place of several, unless something must run between them.
+
+        It computes the `inner` results for itself, where a later member read them.
+        """
+        self._after[fusion] = set().union(*(self._after[m] for m in members)).difference(inner)
         self._before[fusion] = set().union(*(self._before[m] for m in members))
         return self._contract(fusion, members)
 

@@ -74,7 +74,7 @@ def normalised_keys(q, k_cache, v_cache, table, lens):
 def write_after_gather(q, k_cache, v_cache, table, lens, new):
     k, v = pages(k_cache, table), pages(v_cache, table)
     k_cache[table[:, 0], 0] = new  # here
-    return masked(q @ k.mT, lens).softmax(-1) @ v
+    return masked((q + k_cache[0, 0, :, None]) @ k.mT, lens).softmax(-1) @ v
 
 
 def write_last(q, k_cache, v_cache, table, lens, new):
