@@ -12,10 +12,9 @@ from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, Expr, buffer, find, load, var, walk
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.lift import Lifter
+from compile_paged.passes.lift import Lifter, digits, factors
 from compile_paged.passes.lift.lifter import Index
 from compile_paged.passes.memory import Memory, Ref
-from compile_paged.passes.recognise import digits, factors
 from compile_paged.passes.sizes import Sizes
 
 

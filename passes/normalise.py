@@ -39,6 +39,8 @@ def normalise(graph: Graph) -> None:
             _without_out(node)
         elif nodes.name(node) in ("all", "any"):
             softmaxes.by_maximum(node)
+        elif node.target in (aten.bmm.default, aten.mm.default):
+            softmaxes.distribute(node)
         elif nodes.name(node) == "_softmax":
             softmaxes.write_out(node)
         elif nodes.schema(node) and nodes.name(node) in _DEVICE_SDPAS:

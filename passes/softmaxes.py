@@ -1,4 +1,4 @@
-"""A softmax is written out where its statistics must pass from one fused op to another."""
+"""Rewrites around a softmax that leave each sum over keys to one fused op."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_paged.passes import editing, memory, nodes
-from compile_paged.passes.recognise.softmax import MAX_SINKS
 
 aten = torch.ops.aten
+MAX_SINKS = 8
 _COPIES = ("_to_copy", "clone")
 Add = Callable[..., Node]
 
@@ -30,9 +30,8 @@ def write_out(softmax: Node) -> None:
     while len(users := list(copies[-1].users)) == 1 and nodes.name(users[0]) in _COPIES:
         copies += users
     add = editing.adder(softmax)
-    if any(nodes.written(u) for view in _views(copies[-1]) for u in view.users):
-        return
-    cuts, spare = _stretches(copies[-1], dim)
+    is_changed = any(nodes.written(u) for view in _views(copies[-1]) for u in view.users)
+    cuts, spare = ([], 0) if is_changed else _stretches(copies[-1], dim)
     bounds = [x for cut in cuts for x in nodes.producer(cut).all_input_nodes[1:]]
     if cuts and all(_hoist(x, softmax) for x in bounds):
         pieces = _pieces(softmax, scores, cuts, dim)
@@ -49,6 +48,48 @@ def write_out(softmax: Node) -> None:
         weights = add(aten.div.Tensor, terms, add(aten.sum.dim_IntList, terms, [dim], True))
         _substitute(softmax, _converted(add, weights, [softmax]))
         softmax.graph.erase_node(softmax)
+
+
+def distribute(product: Node) -> None:
+    """(p - c * r) @ v is p @ v - (c * r) @ v, which is two attentions."""
+    steps = [nodes.operands(product)[0]]
+    while memory.is_view(steps[-1]) or nodes.name(steps[-1]) in _COPIES:
+        steps.append(nodes.operands(steps[-1])[0])
+    total, parts = steps[-1], nodes.operands(steps[-1])
+    forms = {(str(nodes.value(x).shape), nodes.value(x).dtype) for x in (total, *parts)}
+    if nodes.name(total) not in ("add", "sub") or len(parts) != 2 or len(forms) > 1:
+        return
+    is_private = all(len(x.users) == 1 and nodes.producer(x) is x for x in steps)
+    keeps_values = all(nodes.value(x).dtype == nodes.value(total).dtype for x in steps)
+    if not (is_private and keeps_values and all(map(_is_softmax, parts))):
+        return
+    if (
+        total.kwargs
+        or _is_written_between(total, product)
+        or not nodes.value(total).is_contiguous()
+    ):
+        return
+    add, results = editing.adder(product), []
+    for part in parts:
+        x = add(aten.clone.default, part, memory_format=torch.contiguous_format)
+        for step in reversed(steps[:-1]):
+            x = add(step.target, x, *step.args[1:], **step.kwargs)
+        results.append(add(product.target, x, product.args[1]))
+    _substitute(product, add(total.target, *results))
+    for dead in (product, *steps):
+        dead.graph.erase_node(dead)
+
+
+def _is_softmax(x: Node) -> bool:
+    if memory.is_view(x) or nodes.name(x) in (*_COPIES, "mul"):
+        return any(map(_is_softmax, nodes.operands(x)))
+    return nodes.name(x) == "_softmax"
+
+
+def _is_written_between(first: Node, last: Node) -> bool:
+    while first is not last and not nodes.written(first):
+        first = first.next
+    return first is not last
 
 
 def by_maximum(test: Node) -> None:
@@ -92,10 +133,8 @@ def _same_cut(add: Add, scores: Node, cut: Node) -> Node:
 
 def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | None:
     """The stretches of f(cat(a, b)) as f(a) and f(b), so that neither needs the other."""
-    add, step = editing.adder(softmax), x
-    while step is not softmax and not nodes.written(step):
-        step = step.next
-    if step is not softmax or nodes.value(x).ndim != nodes.value(softmax).ndim:
+    add = editing.adder(softmax)
+    if _is_written_between(x, softmax) or nodes.value(x).ndim != nodes.value(softmax).ndim:
         return None
     if nodes.name(x) == "cat":
         tensors = nodes.arguments(x)["tensors"]
@@ -148,8 +187,12 @@ def _substitute(old: Node, new: Node) -> None:
 
 
 def _views(node: Node) -> list[Node]:
-    """`node` and all that views it, each after its source."""
-    own = (u for u in node.users if nodes.declares_view(u) or not nodes.is_tensor(node))
+    """`node` and all that views it or changes it in place, each after its source."""
+    own = (
+        u
+        for u in node.users
+        if nodes.declares_view(u) or nodes.written(u) == [node] or not nodes.is_tensor(node)
+    )
     return [node, *(view for user in own for view in _views(user))]
 
 

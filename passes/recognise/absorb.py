@@ -18,8 +18,9 @@ from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene, scratch
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Lifter
-from compile_paged.passes.recognise import digits, factors, tiles
+from compile_paged.passes.recognise import tiles
 
 
 def _projection(products: tiles.Products, e: Expr, name: str) -> tuple[Expr, Expr, Expr] | None:

@@ -15,8 +15,9 @@ from compile_paged.ir.spec import MIXED, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
-from compile_paged.passes.recognise import absorb, causes, digits, factors, survivors, tiles
+from compile_paged.passes.recognise import absorb, causes, survivors, tiles
 from compile_paged.passes.recognise.attention_steps import Draft, steps
 from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term
 from compile_paged.passes.survey import Role

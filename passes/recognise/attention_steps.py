@@ -25,7 +25,8 @@ from compile_paged.ir.scalar import F0, F1, NEG_INF, floating
 from compile_paged.ir.spec import PEAK, Attention, Dot, Store
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import scratch
-from compile_paged.passes.recognise import factors, masks, tiles
+from compile_paged.passes.lift import factors
+from compile_paged.passes.recognise import masks, tiles
 from compile_paged.passes.recognise.softmax import UNGATED, simplify
 
 

@@ -8,9 +8,9 @@ from compile_paged.ir.expr import Axis, Expr, find, var
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene
+from compile_paged.passes.lift import digits
 from compile_paged.passes.lift.lifter import Lifter
 from compile_paged.passes.memory import Ref
-from compile_paged.passes.recognise import digits
 from compile_paged.passes.survey import Role
 
 NO_DROPOUT = "call `model.eval()`, or pass `training=False` or `dropout_p=0`"

@@ -13,8 +13,9 @@ from compile_paged.ir.spec import Expand, Product
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
-from compile_paged.passes.recognise import digits, factors, survivors
+from compile_paged.passes.recognise import survivors
 from compile_paged.passes.survey import Role
 
 _PACKING = ("clone", "_to_copy", "cat", "stack", "copy")

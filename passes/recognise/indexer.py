@@ -12,13 +12,14 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import FALSE, FLOAT, ONE, TRUE, Axis, Expr, const, depends, find, var
-from compile_paged.ir.spec import COLUMN, HEAD_SUM, LOGIT, Store
+from compile_paged.ir.spec import HEAD_SUM, LOGIT, Store
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
-from compile_paged.passes.recognise import digits, factors, indexer_steps, masks, survivors, tiles
+from compile_paged.passes.recognise import indexer_steps, masks, ranking, survivors, tiles
 from compile_paged.passes.survey import Role
 
 MAX_FOLLOWED = 200  # nodes between the logits and their ranking
@@ -179,10 +180,10 @@ class _Match:
             inputs = [ref.base for ref in operands if scene.memory.is_input(ref.base)]
             if any(scene.memory.rank(x) == 2 for x in inputs):
                 raise Unrelated("the product is with a plain matrix, as a router's is")
-        steps = indexer_steps.steps(scene, draft, *self._outputs())
+        rank, top, outputs = self._outputs()
+        steps = indexer_steps.steps(scene, draft, rank, outputs)
         scene.sizes.fix_divisors(spec.expressions(steps), caches)
-        replaces = [self.selection or self.logits]
-        return Fusion("indexer", steps, replaces, self.root, list(lifter.seen))
+        return Fusion("indexer", steps, [top], self.root, list(lifter.seen))
 
     def _require_sole_use(self, products: list[Node], is_weight: bool) -> None:
         """What is pooled may also go to an attention, which is an op of its own."""
@@ -199,15 +200,12 @@ class _Match:
             advice = "drop this use of the scores"
             raise Decline("the scores are also reduced here", others[0], advice)
 
-    def _outputs(self) -> tuple[Expr | None, tuple[Store, ...]]:
+    def _outputs(self) -> tuple[Expr | None, Node, tuple[Store, ...]]:
         if not self.selection:
             at = self._at(self.index, self.key)
-            return None, (self.scene.result(Result(self.logits), at, LOGIT, self.key),)
+            return None, self.logits, (self.scene.result(Result(self.logits), at, LOGIT, self.key),)
         rank = var(Axis.RANK, self.scene.sizes.of(nodes.arguments(self.selection)["k"]))
-        return rank, tuple(
-            self.scene.result(Result(self.selection, i), self._at(self.index, rank), x, rank)
-            for i, x in enumerate((LOGIT, COLUMN))
-        )
+        return rank, *ranking.outputs(self.scene, self.selection, self._at(self.index, rank), rank)
 
 
 def _mask(draft: indexer_steps.Draft) -> None:

@@ -16,7 +16,8 @@ from compile_paged.ir.scalar import F1, NEG_INF, floating
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Attention, Dot, Indexer, Nest, Scatter, Store
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene, scratch
-from compile_paged.passes.recognise import digits, factors, masks, tiles
+from compile_paged.passes.lift import digits, factors
+from compile_paged.passes.recognise import masks, tiles
 
 MAX_HEADS = 128  # more probabilities than this are summed as a loop of their own
 MAX_GROUP = 16  # so few are taken for heads, whose number is worth a guard

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, const, depends, find
-from compile_paged.passes.recognise.factors import is_rounding
+from compile_paged.passes.lift.factors import is_rounding
 
 FILL = -9984.0  # -1e4 in bfloat16: a key filled at or below this may be skipped
 MARGIN = FILL / 2  # ... provided that the row's maximum is above this

@@ -11,8 +11,8 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene
+from compile_paged.passes.lift import digits
 from compile_paged.passes.memory import Ref
-from compile_paged.passes.recognise import digits
 
 
 class Access(NamedTuple):

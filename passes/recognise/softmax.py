@@ -32,14 +32,15 @@ from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift import factors
 from compile_paged.passes.lift.lifter import refs
-from compile_paged.passes.recognise import factors, masks
+from compile_paged.passes.recognise import masks
 from compile_paged.passes.recognise.tiles import Products
+from compile_paged.passes.softmaxes import MAX_SINKS
 from compile_paged.passes.survey import Role
 
 MASS = spec.sum_slot(0)
 UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
-MAX_SINKS = 8
 # The kernel's maximum ignores NaN, and eager's does not. Where a sum is no witness, that shows.
 _INF = const(math.inf)
 _EAGER_PEAK = where(

@@ -17,12 +17,12 @@ from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Fusion, Result, Scene
-from compile_paged.passes.lift import gathers
+from compile_paged.passes.lift import digits, gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.nodes import INDEXED
-from compile_paged.passes.recognise import digits, overlap, padding
+from compile_paged.passes.recognise import overlap, padding
 from compile_paged.passes.survey import Role
 
 MAX_REDUCTION = 1024

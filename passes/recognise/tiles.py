@@ -16,16 +16,17 @@ from compile_paged.ir.spec import Dot, Runs
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.fusion import Scene
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.lift.views import PERMUTES, RESHAPES
 from compile_paged.passes.memory import parent
-from compile_paged.passes.recognise import causes, digits, factors
+from compile_paged.passes.recognise import causes
 from compile_paged.passes.survey import Role
 
 T = TypeVar("T", bound=spec.Tiled)
 KEY = Axis.KEY
 MAX_DOTS, MAX_DEPTH = 8, 1024
-_FACTORIES = ("full", "zeros", "ones", "scalar_tensor", "arange")
+_FACTORIES = ("empty", "full", "zeros", "ones", "scalar_tensor", "arange")
 
 
 def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bool]:
@@ -53,7 +54,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         name, inputs = nodes.name(node), nodes.operands(node)
         if name in ("mul", "div") and sum(nodes.value(x).ndim > 0 for x in inputs) < 2:
             return True
-        is_copy = name in ("clone", "_to_copy", "lift_fresh_copy", *nodes.GATHERS)
+        is_copy = name in ("clone", "copy", "_to_copy", "lift_fresh_copy", *nodes.GATHERS)
         return (
             is_copy
             or any(f in name for f in _FACTORIES)

@@ -16,9 +16,9 @@ from compile_paged.ir import algebra, scalar, spec, unify
 from compile_paged.ir.expr import FLOAT, ONE, ZERO, Expr, buffer, find, load
 from compile_paged.ir.spec import MIXED, PEAK, Array, Attention, Nest, Scatter, Step, Store
 from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
+from compile_paged.passes.lift import digits
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.memory import Ref
-from compile_paged.passes.recognise import digits
 from compile_paged.passes.rewrite import batching
 from compile_paged.passes.rewrite.schedule import Schedule
 

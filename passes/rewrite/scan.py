@@ -8,7 +8,7 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, ONE, TRUE, ZERO, buffer, const, find, load
 from compile_paged.ir.spec import Array, Nest, Scatter, Step, Store, Tiled
 from compile_paged.passes.fusion import Scratch
-from compile_paged.passes.recognise import digits
+from compile_paged.passes.lift import digits
 
 MIN_WIDTH = 256  # below this, a scan costs more than the tiles that it could save
 

@@ -17,9 +17,8 @@ from compile_paged.ir import algebra, expr, scalar
 from compile_paged.ir.saturate import saturated
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
-from compile_paged.passes.lift import Lifter
+from compile_paged.passes.lift import Lifter, digits
 from compile_paged.passes.memory import Memory
-from compile_paged.passes.recognise import digits
 from compile_paged.passes.sizes import Sizes
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
