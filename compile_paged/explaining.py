@@ -13,12 +13,11 @@ import torch
 
 from compile_paged import backend, compiler
 from compile_paged.compiler import Compilation
+from compile_paged.ir.spec import KINDS
 from compile_paged.options import Options, parse
 from compile_paged.report import breaks, findings, isolation
 from compile_paged.report.records import Report
 from compile_paged.torch_compat import uncompiled
-
-KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from compile_paged import lowering, torch_compat
 from compile_paged.ir import codec, scalar
-from compile_paged.ir.spec import Array, Program, Step
+from compile_paged.ir.spec import KINDS, Array, Program, Step
 from compile_paged.lowering.fallible import Fallible
 
 Ints = tuple[int, ...]
@@ -121,7 +121,8 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> torch_compat.OpOver
 _ARGUMENTS = "Tensor[] inputs, SymInt[] sizes, str program"
 PURE = {
     kind: _define(kind, f"({_ARGUMENTS}) -> Tensor[]", _pure, _pure_fake)
-    for kind in ("attention", "indexer", "mla_expand", "cache_gather", "mask_bounds")
+    for kind in (*KINDS, "mask_bounds")
+    if kind not in ("cache_write", "block_copy")
 }
 STORE = _define("store", f"(Tensor(a!)[] targets, {_ARGUMENTS}) -> ()", _store, lambda *args: None)
 

@@ -15,6 +15,9 @@ import torch
 
 from compile_paged.ir.expr import INT, ONE, TRUE, ZERO, Expr, const, slot, var
 
+KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
+"""What matches are reported as. Each is an op of its own name, unless it writes in place."""
+
 PEAK, MIXED = slot("m"), slot("o")
 HEAD_SUM, LOGIT, COLUMN = slot("heads"), slot("logit"), slot("column", INT)
 RUN_VALUE = slot("request", INT)

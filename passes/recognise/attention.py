@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch.fx import Node
 
@@ -29,10 +29,7 @@ def recognise(scene: Scene, root: Node) -> list[Fusion]:
     """The op for a candidate, last. It also returns the statistics that other code needs, except
     those that feed it or are of other scores: those have ops before it."""
     chain = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user))
-    try:
-        main = _Match(scene, chain)
-    except Mismatch as why:
-        raise why if causes.reads_pages(scene, root) else Unrelated(why.reason) from None
+    main = _match(scene, chain)
     products = [closed.attr.node for closed in main.products.closed if closed.op == "closed"]
     products = products or [n for n in main.lifter.seen if scene.survey[n] & Role.SOFT][:1]
     region, reductions = survivors.frontier(
@@ -68,6 +65,20 @@ def recognise(scene: Scene, root: Node) -> list[Fusion]:
     return [match.fusion() for match in matches]
 
 
+def _match(scene: Scene, chain: list[Node]) -> _Match:
+    """A log-sum-exp that proves to be of other scores is taken as an input."""
+    given: set[Node] = set()
+    while True:
+        try:
+            return _Match(scene, chain, given)
+        except Mismatch as why:
+            is_statistic = why.node and scene.survey[why.node] & Role.STATISTIC
+            if not why.node or not is_statistic or why.node in (*chain, *given):
+                is_miss = causes.reads_pages(scene, chain[0])
+                raise why if is_miss else Unrelated(why.reason) from None
+            given.add(why.node)
+
+
 def _continues(scene: Scene, node: Node, user: Node) -> bool:
     if scene.memory.writes(node) or user in scene.replaced:
         return False
@@ -88,14 +99,16 @@ def _values(reductions: Sequence[Node]) -> Iterator[Node]:
 class _Match:
     """`chain` runs from the reduction to the node that the op replaces."""
 
-    def __init__(self, scene: Scene, chain: list[Node]) -> None:
+    def __init__(self, scene: Scene, chain: list[Node], given: Collection[Node] = ()) -> None:
         self.scene, self.root, self.top = scene, chain[0], chain[-1]
         self.forced = set(chain)
         horizon = scene.memory.position[self.top]
         policy = tiles.inlining(scene, chain)
-        self.lifter = Lifter(
-            scene.memory, scene.sizes, horizon, lambda n, at: n in self.forced or policy(n, at)
-        )
+
+        def inline(node: Node, at: Index) -> bool:
+            return node in self.forced or (node not in given and policy(node, at))
+
+        self.lifter = Lifter(scene.memory, scene.sizes, horizon, inline)
         index = digits.refine(digits.fresh(scene.sizes.shape(self.top)), self._probe)
         result, closed, self.key = self._lift(self.top, index)
         position = self._position(closed, self.key)

@@ -54,6 +54,13 @@ def sink_added_to_the_log_sum_exp(q, k, v, codes, lens):
     return (scores - scores.logsumexp(-1, keepdim=True).logaddexp(q[..., :1])).exp() @ v
 
 
+@idiom("attention", "attention")
+def two_caches_share_a_log_sum_exp(q, k, v, codes, lens):
+    first, second = q @ k.mT, q @ v.mT
+    total = first.logsumexp(-1, keepdim=True).logaddexp(second.logsumexp(-1, keepdim=True))
+    return (first - total).exp() @ v + (second - total).exp() @ k
+
+
 @idiom()
 def new_token_scaled_and_masked_with_the_cache(q, k, v, codes, lens):
     q = q[:, :, :1]
