@@ -56,10 +56,12 @@ def _length(call: Call, piece: Node, dim: int) -> Expr:
 def _runs(call: Call, dim: int, tensors: list[Node]) -> list[tuple[Expr, list[Node]]]:
     """Neighbours of equal length, such as pages. The last of a run may be shorter.
 
-    A few pieces along the last axis stay apart: a product or a write is cut at their seams.
+    A few pieces along the last axis stay apart, so that a product or a write is cut at their seams.
+    The planes of a word do not: they come from one load.
     """
     runs: list[tuple[Expr, list[Node]]] = []
-    joins = dim < len(call.shape()) - 1 or len(tensors) > MAX_SEAMS + 1
+    is_planes = not call.dtype.is_floating_point and len(set(map(call.shape, tensors))) == 1
+    joins = dim < len(call.shape()) - 1 or len(tensors) > (2 if is_planes else MAX_SEAMS + 1)
     for piece in tensors:
         length = _length(call, piece, dim)
         if runs and joins and algebra.at_most(1, length):

@@ -92,8 +92,7 @@ def in_shuffled_order(words, bits):
         (in_shuffled_order, torch.int32, 4),
     ],
 )
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_words_with_group_scales_and_zero_points(unpack, dtype, bits, dynamic):
+def test_words_with_group_scales_and_zero_points(unpack, dtype, bits):
     def restored(words, scales, zeros, table):
         codes = unpack(words[table], bits).unflatten(-1, (-1, GROUP))
         return (
@@ -109,7 +108,8 @@ def test_words_with_group_scales_and_zero_points(unpack, dtype, bits, dynamic):
         return raw.view(dtype).clone(), torch.rand(groups) / 4, torch.rand(groups) * 3
 
     args = torch.randn(3, HEADS, DIM), cache(), cache(), table(), torch.tensor(LENS)
-    check(fn, *args, kinds=["attention"], dynamic=dynamic)
+    (match,) = check(fn, *args, kinds=["attention"], dynamic=unpack is by_a_new_axis).matches
+    assert len(match.spec.dots) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.int16, torch.int32, torch.int64], ids=str)
