@@ -158,12 +158,12 @@ def test_sparse_mla(calls):
     assert calls == {"unified_attention_sparse_mla": 1}
 
 
-def mla(q, cache, table, ends):
+def mla(q, cache, table, ends, latent=64):
     rows = cache[table].flatten(1, 2)
     scores = torch.einsum("bthd,bnd->bthn", q, rows) * 0.1
     is_dead = torch.arange(rows.shape[1]) >= ends[:, :, None, None]
     weights = scores.masked_fill(is_dead, -torch.inf).softmax(-1)
-    return torch.einsum("bthn,bnd->bthd", weights, rows[..., :64])
+    return torch.einsum("bthn,bnd->bthd", weights, rows[..., :latent])
 
 
 def mla_inputs(tokens):
@@ -180,9 +180,8 @@ def test_mla(recent, tokens, op):
 
 def large_pages(latent, heads):
     cache, table = torch.randn(5, 128, latent + 64).half(), torch.tensor([[3, 1], [4, 0]])
-    q = torch.randn(2, heads, latent + 64).half()
-    attend = functools.partial(P.mla_attention, scale=0.05, latent_size=latent)
-    return attend, q, cache, table, torch.tensor([200, 70])
+    q = torch.randn(2, 1, heads, latent + 64).half() / 2
+    return functools.partial(mla, latent=latent), q, cache, table, torch.tensor([[200], [70]])
 
 
 def test_mla_pages_that_exceed_lds_are_taken_in_parts(recent_gfx942):
