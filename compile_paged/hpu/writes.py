@@ -45,7 +45,7 @@ def as_tables(gm: GraphModule) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         if (number := inputs.index(base)) in tables:
             continue
         cache, users = nodes.value(base), list(base.users)
-        tables[number] = nodes.value(write.args[0])
+        tables[number] = nodes.value(write.all_input_nodes[0])
         order = memory.memory_order(cache.shape, cache.stride()) or []
         with gm.graph.inserting_before(inputs[-1].next):
             restored = gm.graph.call_function(aten.view.default, (base, [-1]))
@@ -74,7 +74,7 @@ def as_tables(gm: GraphModule) -> Callable[[Sequence[Tensor]], list[Tensor]]:
 def on_bases(gm: GraphModule) -> None:
     """For lazy mode, where an input that is a view does not help: subscript the cache itself."""
     for base, write in list(_through_views(gm)):
-        cache, table = nodes.value(base), nodes.value(write.args[0])
+        cache, table = nodes.value(base), nodes.value(write.all_input_nodes[0])
         order = memory.memory_order(cache.shape, cache.stride()) or []
         width, spare = divmod(table.shape[1] * table.itemsize, cache.itemsize)
         if spare:

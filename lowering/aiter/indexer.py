@@ -214,7 +214,7 @@ def _in_chunks(
     key_bytes = algebra.add(algebra.mul(scalar.count(inner), 12), record_bytes)
     each, total = algebra.mul(algebra.add(step.key.extent, 256), key_bytes), scalar.count(outer)
     first, count = plan.in_chunks(scalar.count(groups), total, each)
-    request, points = var("request", count), {}
+    request, points = var("request", count), dict[Expr, Expr]()
     within = algebra.add(algebra.mod(first, total) if groups else first, request)
     for axes, number in ((groups, algebra.div(first, total)), (outer, within)):
         points.update(zip(axes, algebra.unflatten(number, [v.extent for v in axes]), strict=True))

@@ -70,14 +70,20 @@ class Paging:
         return View(e.args[0], e.dtype, offset, shape, tuple(strides)), page
 
 
+def _unclamped(e: Expr) -> Expr:
+    def rule(x: Expr) -> Expr | None:
+        moving = [a for a in x.args if not a.static]
+        return _unclamped(moving[0]) if x.op in ("min", "max") and len(moving) == 1 else None
+
+    return scalar.transform(rule)(e)
+
+
 def window(step: spec.Tiled) -> int | None:
-    """How many keys a row sees, if it does not see them all from the first."""
+    """How many keys a row sees, if not all from the first. A guess, which each row then checks."""
     if step.lo is ZERO:
         return None
-    lo = step.lo
-    while lo.op in ("min", "max") and any(a.static for a in lo.args) and not lo.static:
-        (lo,) = (a for a in lo.args if not a.static)
-    gaps = (algebra.sub(e, lo) for e in walk(step.hi) if e.is_int and e.op != "buffer")
+    lo, hi = _unclamped(step.lo), _unclamped(step.hi)
+    gaps = (algebra.sub(e, lo) for e in walk(hi) if e.is_int and e.op != "buffer")
     widths = [gap.attr for gap in gaps if gap.op == "const" and gap.attr > 0]
     require(widths, "its masks are causal, or a causal window of constant width")
     return int(widths[-1])

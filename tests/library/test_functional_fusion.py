@@ -248,7 +248,7 @@ def test_the_supported_head_sizes_are_those_that_fuse(size):
     assert ("attention" in harness.kinds(report)) == (size in P.supported_head_sizes())
 
 
-def fused_steps(function, *args):
+def fused_steps(function, *args, dynamic=False, **kwargs):
     """The steps of each fused op in the function's graph."""
     found = []
 
@@ -257,8 +257,15 @@ def fused_steps(function, *args):
         found.extend(fusion.steps for fusion in done.fusions)
         return gm.forward
 
-    torch.compile(function, backend=backend, fullgraph=True)(*args)
+    torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)(*args, **kwargs)
     return found
+
+
+@pytest.mark.parametrize("name", ["paged_attention-packed", "mla_attention-packed"])
+def test_attention_is_one_step_with_bounds_and_no_mask(name):
+    function, args, kwargs = CASES[name][0](0)
+    ((step,),) = fused_steps(function, *args, dynamic=True, **kwargs)
+    assert step.live is TRUE and step.valid is TRUE and not step.hi.static
 
 
 @pytest.mark.parametrize("name", ["write_kv_cache-fp8", "write_mla_cache-packed"])

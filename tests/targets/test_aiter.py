@@ -191,7 +191,9 @@ def test_mla_pages_that_exceed_lds_are_taken_in_parts(recent_gfx942):
 
 
 def test_mla_queries_that_exceed_lds_are_declined(recent_gfx942):
-    assert "LDS" in reason(*large_pages(1024, 40))
+    _, q, cache, table, ends = large_pages(1024, 40)
+    attend = functools.partial(P.mla_attention, scale=0.05, latent_size=1024)
+    assert "LDS" in reason(attend, q, cache, table, ends[:, 0])
 
 
 def ragged_logits(q, k, scales, weights, starts, ends):
