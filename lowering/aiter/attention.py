@@ -235,7 +235,7 @@ def _mla(plan: Plan, step: spec.Attention) -> None:
     cache, page = paging.cache(joined.dots[0].k, [], joined.dots[0].axis)
     cache = dataclasses.replace(cache, shape=(*cache.shape[:3], const(rank + rope)))
     token, kv_heads, group = _axes(step, page)
-    require(step.lo is ZERO and not step.runs, "its MLA has no window and no packed batch")
+    require(step.lo is ZERO, "its MLA has no window")
     require(not kv_heads, "its MLA has one KV head")
     require(
         algebra.at_most(algebra.minimum(scalar.count(group), MLA_TILE_HEADS), tile),
@@ -250,7 +250,8 @@ def _mla(plan: Plan, step: spec.Attention) -> None:
     def _(frame: Frame) -> bool:
         if not len(frame[cache]):
             return False
-        attend = decode if frame.size(requests.longest) <= 8 else prefill
+        is_even = step.runs is None  # its decode takes as many tokens from every request
+        attend = decode if is_even and frame.size(requests.longest) <= 8 else prefill
         tensors = (q, cache, out, requests.starts, requests.lengths)
         attend(
             *(frame[x] for x in tensors),

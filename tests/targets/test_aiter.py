@@ -178,6 +178,20 @@ def test_mla(recent, tokens, op):
     assert shifted_rows(mla, *mla_inputs(tokens)).all()
 
 
+def test_packed_mla(recent):
+    def attend(q, cache, table, lens, starts):
+        return P.mla_attention(
+            q, cache, table, lens, scale=0.1, latent_size=64, query_starts=starts
+        )
+
+    q, cache, table, ends = mla_inputs(3)
+    args = q.flatten(0, 1), cache, table, ends[:, -1], torch.tensor([0, 4, 5])
+    check(attend, *args)
+    assert recent == {"mla_prefill_fwd": 1}
+    by_aiter = shifted_rows(attend, *args).flatten(1).all(1)
+    assert by_aiter.tolist() == [True] * 4 + [False] * 2  # padding joins the last request
+
+
 def large_pages(latent, heads):
     cache, table = torch.randn(5, 128, latent + 64).half(), torch.tensor([[3, 1], [4, 0]])
     q = torch.randn(2, 1, heads, latent + 64).half() / 2
