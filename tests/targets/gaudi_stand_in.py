@@ -44,7 +44,7 @@ def _is_read_after(old, write):
 
 
 def copied_whole(gm):
-    """The inputs, among those that get new rows, that the bridge would overwrite whole.
+    """The caches, among the inputs that get new rows, that the bridge would overwrite whole.
 
     Its compiler puts an `index_copy` in place on an input, or on anything else that is no view of
     one, provided that nothing reads the old value later. Its lazy mode inserts a view that was
@@ -57,7 +57,9 @@ def copied_whole(gm):
         if node.target is aten.copy_.default and node.args[0].op == "placeholder":
             cache, write = node.args[0], _source(node.args[1])
             if write.target is not aten.index_copy.default:
-                found += [cache] * any(x in str(write.target) for x in ("scatter", "index_put"))
+                is_part = any(x in str(write.target) for x in ("scatter", "index_put"))
+                is_table = cache.meta["val"].ndim == 2 and cache.meta["val"].dtype == torch.int32
+                found += [cache] * (is_part and not is_table)
                 continue
             while write.target is aten.index_copy.default and write.args[0] is not cache:
                 if _is_read_after(_source(write.args[0]), write):
