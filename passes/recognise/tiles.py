@@ -46,7 +46,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         if not nodes.value(node).is_floating_point():
             return True
         if any(v.role is KEY for i in index for v in i.free):
-            if _returned(scene, node):
+            if _returned(scene, node) or _is_looked_up(scene, node, index):
                 return False
             if scene.survey[node] & Role.SOFT:
                 always.add(node)  # a sink column of it is read without the key
@@ -70,6 +70,14 @@ def _truncates(node: Node) -> bool:
     is_integer = nodes.value(node).dtype in (torch.int32, torch.int64)
     steps = is_integer or nodes.name(node) in ("floor", "ceil", "trunc", "round")
     return steps and any(nodes.is_pointwise(x) and nodes.name(x) != "_to_copy" for x in sources)
+
+
+def _is_looked_up(scene: Scene, node: Node, index: Index) -> bool:
+    """A step's own rows, which a key picks by a table: they are few, so they are made first."""
+    by_table = any(v.role is KEY for e in find("load", *index) for v in e.free)
+    stored = Role.INPUT | Role.DENSE | Role.PAGED | Role.LATENT | Role.SOFT
+    is_copy = nodes.name(node) in ("clone", "_to_copy", *nodes.GATHERS)
+    return by_table and not is_copy and not scene.survey[node] & stored
 
 
 def _returned(scene: Scene, node: Node) -> bool:
