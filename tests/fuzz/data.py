@@ -117,7 +117,11 @@ def _places(tensors, views, dice):
         elif views == "aliased" and shape:
             strides = tensors[members[0]].stride()
             for i in members:
-                places[i] = key, strides, dice.choice((0, 0, strides[0]))
+                places[i] = (
+                    key,
+                    strides,
+                    strides[0] * dice.choice((0, 0, 1, dice.randrange(shape[0]))),
+                )
     return places
 
 

@@ -104,6 +104,7 @@ def _rearrangement(dice, x):
         ),
         *(f"torch.cat([x{part}, -x, x], {axis})", f"torch.stack([x, ~x, x], {axis})"),
         *(f"torch.cat(x.split({step}, {axis})[::-1], {axis})", f"x.index_select({axis}, {picks})"),
+        *["x.expand(2, *x.shape)[:, order[:3] % len(x), ..., order[3:6] % x.shape[-1]]"] * 2,
         *(f"x.gather({axis}, x.long() % {n})", f"x.contiguous().view(torch.{word})"),
     )
     updates = (f"x{part} = 5", f"x{part}.neg_()", f"x[{lead}{i}] = x[{lead}0] + 1", "x[x < 0] = 3")

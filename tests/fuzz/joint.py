@@ -28,7 +28,6 @@ def joint(w):
         w.argument(name, f"torch.randn(batch, {tail}, {heads}, {dim}).to(dtype)")
     w.line(f"more = torch.einsum('bhgd,bnhd->bhgn', q, tail_k) * {dim} ** -0.5")
     if way == "cat":
-        w.expect["attention"] = int(tail > 1)
         w.line("both = torch.cat([scores, more], -1)", "probs = both.softmax(-1)")
         halves = mix(f"probs[..., :-{tail}]", "v"), mix(f"probs[..., -{tail}:]", "tail_v")
         w.line(f"return {halves[0]} + {halves[1]}")

@@ -90,7 +90,7 @@ def expand(w):
     w.choose("table", "full")
     caches.pad_table()
     w.argument("weight", f"(torch.randn({heads * 2 * own}, {rank}) / {rank} ** 0.5).to(dtype)")
-    if by_pages := w.choose("rows", "slots", "slots", "pages") == "pages":
+    if w.choose("rows", "slots", "pages") == "pages":
         caches.define_fetch()
     else:
         w.prepare(f"table = torch.randint(pool * {caches.page}, (batch, 50)).{caches.integer}()")
@@ -104,7 +104,7 @@ def expand(w):
     w.leak("latent", "k.sum(0)")
     w.line(f"k = torch.cat([k, rows[:, None, {rank}:].expand(-1, {heads}, -1)], -1)")
     w.line("return k, v.contiguous()")
-    w.expect["mla_expand"] = int(not by_pages)
+    w.expect["mla_expand"] = 1
 
 
 def write(w):
