@@ -33,9 +33,8 @@ def _regions(blocks: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
     """Views of the bytes of values and of scales, each [..., block_size, bytes]."""
     block_size, flat = blocks.shape[-2], blocks.flatten(-2)
     values, scales = flat[..., : block_size * head_size], flat[..., block_size * head_size :]
-    return torch.unflatten(values, -1, (block_size, -1)), torch.unflatten(
-        scales, -1, (block_size, -1)
-    )
+    by_token = (block_size, -1)
+    return torch.unflatten(values, -1, by_token), torch.unflatten(scales, -1, by_token)
 
 
 def _check_write(cache: Tensor, key: Tensor, fp8_dtype: torch.dtype, quant_block_size: int) -> None:
@@ -104,12 +103,12 @@ def _logits(q: Tensor, weights: Tensor, blocks: Tensor, fp8_dtype: torch.dtype) 
     return logits if scales.shape[-1] > 1 else logits * scales.mT
 
 
-def _select(logits: Tensor, positions: Tensor, k: int) -> Tensor:
+def _select(logits: Tensor, positions: Tensor, k: int, dtype: torch.dtype) -> Tensor:
     """The `k` best keys up to each row's position. A row that has no more lists them in order."""
     key = torch.arange(logits.shape[-1], device=logits.device)
     best = logits.masked_fill(key > positions, -torch.inf).topk(k, sorted=False).indices
     best = torch.where(positions < k, key[:k], best)
-    return best.masked_fill(best > positions, -1)
+    return best.masked_fill(best > positions, -1).to(dtype)
 
 
 def sparse_indexer(
@@ -157,7 +156,7 @@ def sparse_indexer(
     chunks = (
         zip(*(torch.split(x, chunk_size) for x in whole), strict=True) if chunk_size else [whole]
     )
-    best = [_select(_logits(q, w, cache[t], fp8_dtype), p, k) for q, w, t, p in chunks]
+    best = [_select(_logits(q, w, cache[t], fp8_dtype), p, k, out.dtype) for q, w, t, p in chunks]
     out[:tokens, :k] = torch.cat(best).flatten(0, 1)
     out[:tokens, k:] = -1
     return out[:tokens]
