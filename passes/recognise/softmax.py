@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
@@ -41,6 +41,7 @@ from compile_paged.passes.survey import Role
 
 MASS = spec.sum_slot(0)
 UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
+_IS_NUMBER = slot("is a number", BOOL)  # stands among the gates for `nan_to_num`
 # The kernel's maximum ignores NaN, and eager's does not. Where a sum is no witness, that shows.
 _INF = const(math.inf)
 _EAGER_PEAK = where(
@@ -69,11 +70,11 @@ class Term:
     """exp(exponent) times other factors; zero where a gate is false."""
 
     exponent: Affine
-    factors: list[Expr] = field(default_factory=list)
-    gates: list[Expr] = field(default_factory=list)
-    hides_nan: bool = False
-    rounded: bool = False
-    zeroed: bool = False  # whether a gate that hid NaN has become a mask on the scores
+    factors: list[Expr]
+    gates: list[Expr]  # outermost first
+    depths: dict[Expr, int]  # how many gates a factor lies inside: only those hide its NaN
+    rounded: bool
+    masks: Sequence[Expr] = ()  # the gates that have become a mask on the scores
 
 
 class Softmax:
@@ -134,21 +135,29 @@ class Softmax:
         return depends(e, self.products.slots)
 
     def term(self, e: Expr, closed: Expr) -> Term:
-        exponents, others, gates, hides_nan = [], [], [], False
+        exponents, others, depths = [], [], {}
+        gates: list[Expr] = []
         pending = factors.flatten(e, self._scored)
         while pending:
+            pending.sort(key=self._scored, reverse=True)
             f = pending.pop()
-            if not self._scored(f):
+            if self.key not in f.free and not self._scored(f):
                 others.append(f)
+                depths[f] = len(gates)
+            elif not self._scored(f) and _IS_NUMBER not in gates:
+                kept = scalar.all_of(*(g for g in gates if self.key in g.free))
+                others.append(f if _keeps(f) else where(kept, f, F0))  # its NaN is hidden too
+            elif not self._scored(f):
+                exponents += [f, f]
             elif f.op in ("exp", "exp2"):
                 scale = const(math.log(2) if f.op == "exp2" else 1.0)
                 exponents.append(floating("mul", f.args[0], scale))
             elif f.op == "where" and F0 in f.args[1:] and not self._scored(f.args[0]):
-                kept = f.args[2] is F0
-                gates.append(f.args[0] if kept else scalar.negate(f.args[0]))
-                pending += factors.flatten(f.args[1 if kept else 2], self._scored)
+                is_first = f.args[2] is F0
+                gates.append(f.args[0] if is_first else scalar.negate(f.args[0]))
+                pending += factors.flatten(f.args[1 if is_first else 2], self._scored)
             elif (inner := _under_nan_test(f)) is not None:
-                hides_nan = True
+                gates.append(_IS_NUMBER)
                 pending += factors.flatten(inner, self._scored)
             else:
                 exponents += [f, f]
@@ -161,7 +170,7 @@ class Softmax:
         is_rounded = any(
             factors.is_rounding(x) and self._scored(x) and find("exp", x) for x in walk(e)
         )
-        term = Term(self.peel(exponents[0]), others, gates, hides_nan, is_rounded)
+        term = Term(self.peel(exponents[0]), others, gates, depths, is_rounded)
         self._mask_zeroed_keys(term, exponents[0])
         return term
 
@@ -188,9 +197,8 @@ class Softmax:
         if masks.assume(scalar.negate(hidden), [scalar.negate(kept)]) is FALSE:
             return
         value.core, value.rounded = (where(kept, x, NEG_INF) for x in (value.core, value.rounded))
-        term.gates = [g for g in term.gates if g not in gates]
         term.factors = [f for f in term.factors if f not in ones]
-        term.zeroed = bool(gates)
+        term.masks = gates
 
     def _maximised(self, value: Affine) -> list[Expr]:
         """The cores whose maxima shift this value."""
@@ -247,27 +255,38 @@ class Softmax:
                 )
         shift = floating("exp", self.peak_of(term.exponent, closed))
         varying = [f for f in term.factors if self.key in f.free]
-        gates = [g for g in term.gates if self.key in g.free]
+        gates = [g for g in term.gates if self.key in g.free and g not in term.masks]
         varying += [where(g, F1, F0) for g in gates]
         if find("closed", *varying):
             reason = "a weight depends on both the key and a statistic"
             raise Mismatch(reason, closed.attr.node, "apply the statistic after the sum")
-        scales = [self.express(f) for f in term.factors if self.key not in f.free]
-        result = factors.product([accumulator(varying), shift, *scales])
-        kept = [self.express(g) for g in term.gates if self.key not in g.free]
-        kept.append(compare("ne", self.key.extent, ZERO))  # a sum over no keys is 0, never NaN
         if gates:
             self.gates.append(scalar.all_of(*gates))
-            kept.append(scalar.any_of(compare("ne", MASS, F0), UNGATED))
-        if term.zeroed:
-            kept.append(compare("ne", MASS, F0))
-        if term.hides_nan:
-            if spec.sum_slot(0) not in result.free:
+        result, probability, kept = accumulator(varying), F1, TRUE
+        for depth in range(len(term.gates), -1, -1):
+            scales = [shift] * (depth == len(term.gates))
+            for f in term.factors:
+                if self.key not in f.free and term.depths.get(f, len(term.gates)) == depth:
+                    scales.append(self.express(f))
+            if scales:
+                result, kept = factors.product([where(kept, result, F0), *scales]), TRUE
+                probability = factors.product([probability, *scales])
+            if depth:
+                test = self._passes(term, term.gates[depth - 1], probability, closed)
+                kept = scalar.all_of(kept, test)
+        has_keys = compare("ne", self.key.extent, ZERO)  # a sum over no keys is 0, never NaN
+        return where(scalar.all_of(kept, has_keys), result, F0)
+
+    def _passes(self, term: Term, gate: Expr, probability: Expr, closed: Expr) -> Expr:
+        """Whether a gate lets a row's sum through. One on keys hides the NaN of an empty row."""
+        if gate is _IS_NUMBER:
+            if MASS not in probability.free:
                 reason = "NaN is replaced in weights that are not normalised"
                 raise Decline(reason, closed.attr.node, "replace it after the division")
-            probability = factors.product([shift, *scales])
-            kept.append(compare("eq", probability, probability))
-        return where(scalar.all_of(*kept), result, F0)
+            return compare("eq", probability, probability)
+        if self.key not in gate.free:
+            return self.express(gate)
+        return scalar.any_of(compare("ne", MASS, F0), FALSE if gate in term.masks else UNGATED)
 
     def weighted_sum(self, varying: list[Expr]) -> Expr:
         weight = factors.product(varying)
