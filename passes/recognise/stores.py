@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 from torch.fx import Node
 
@@ -22,65 +21,16 @@ from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.nodes import INDEXED
-from compile_paged.passes.recognise import overlap, padding
+from compile_paged.passes.recognise import exact, overlap, padding
 from compile_paged.passes.survey import Role
 
 MAX_REDUCTION = 1024
 MAX_PIECES = 128  # each has sizes among the arguments of a kernel, of which a GPU takes 4 KiB
 
-_STEPS = ("round", "floor", "ceil", "trunc")
-# Operations whose every bit a kernel reproduces.
-_EXACT = {
-    *("clone", "_to_copy", "copy", "cat", "stack", "repeat", "flip", "constant_pad_nd", "where"),
-    *("masked_fill", "masked_select", "nan_to_num", "mul", "div", "reciprocal", "neg", "abs"),
-    *("clamp", "clamp_min", "clamp_max", "maximum", "minimum", "amax", "amin", "max", "min"),
-    *(*_STEPS, "add", "sub", "rsub", "index_put", "zero", "fill"),
-    *("zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "lift_fresh_copy"),
-    *("full", "full_like", "new_full", "scalar_tensor", "empty", "empty_like", "new_empty"),
-    *nodes.GATHERS,
-}
-
-
-def _is_exact(node: Node) -> bool:
-    """Maths libraries differ in the last place, but not in a scale such as 2 ** ceil(log2(x))."""
-    if not nodes.value(node).is_floating_point():
-        return True
-    name = nodes.name(node)
-    if name == "log2":
-        users = [] if nodes.written(node) else nodes.readers(node)
-        return bool(users) and all(nodes.name(user) in _STEPS for user in users)
-    if name == "exp2" or (name == "pow" and nodes.arguments(node)["self"] == 2):
-        return _is_whole(nodes.operands(node)[0])
-    return name in _EXACT and nodes.arguments(node).get("alpha", 1) == 1  # which eager fuses
-
-
-def _is_whole(x: Any) -> bool:
-    if not nodes.is_tensor(x):
-        return x is None or isinstance(x, int) or (isinstance(x, float) and x.is_integer())
-    if not nodes.value(x).is_floating_point() or nodes.name(x) in _STEPS:
-        return True
-    keeps = ("_to_copy", "neg", "add", "sub", "clamp", "clamp_min", "clamp_max")
-    return nodes.name(x) in keeps and all(map(_is_whole, x.args))
-
-
-def _exact(scene: Scene) -> Callable[[Node, Index], bool]:
-    """Look inside quantisation and packing; leave projections, norms and RoPE."""
-
-    def inline(node: Node, index: Index) -> bool:
-        if node in scene.replaced or not nodes.is_tensor(node):
-            return False
-        if nodes.name(node) in ("add", "sub", "rsub") and nodes.value(node).is_floating_point():
-            shapes = map(scene.sizes.shape, nodes.operands(node))
-            if sum(shape == scene.sizes.shape(node) for shape in shapes) > 1:
-                return False
-        return _is_exact(node)
-
-    return inline
-
 
 def recognise(scene: Scene, write: Node) -> Fusion:
     try:
-        return _recognise(scene, write, _exact(scene))
+        return _recognise(scene, write, exact.inlining(scene))
     except Unrelated:
         raise
     except Decline:  # let the next compiler build the values, and store those
@@ -125,7 +75,7 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
 
 def gather(scene: Scene, node: Node) -> Fusion:
     """A ragged gather of pages whose rows are a new tensor."""
-    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[node], _exact(scene))
+    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[node], exact.inlining(scene))
 
     def lift(index: Index) -> list[Expr]:
         return [_reductions(lifter, lifter.at(node, index))]
@@ -165,7 +115,7 @@ def is_ragged(scene: Scene, node: Node) -> bool:
 def ragged(scene: Scene, node: Node) -> Fusion:
     """Each piece of a `cat` is a nest. Those that are alike are rolled into one later."""
     time = scene.memory.position[node]
-    lifter = Lifter(scene.memory, scene.sizes, time, _exact(scene))
+    lifter = Lifter(scene.memory, scene.sizes, time, exact.inlining(scene))
     call = Call(lifter, node, time)
     dim, start, nests = call.dim(rank=len(call.shape())), ZERO, []
     pieces = [x for x in call.args["tensors"] if ZERO not in call.shape(x)]
@@ -208,7 +158,7 @@ def _assignment(call: Call, index: Index) -> tuple[Index, Expr]:
         spare = max(nodes.value(values).ndim - len(index), 0)
         return gathers.subscripted(call, index), call.read(values, (ZERO,) * spare + index)
     if call.name not in INDEXED:
-        if call.name not in _EXACT or not _is_exact(call.node):
+        if call.name not in exact.OPERATIONS or not exact.is_exact(call.node):
             raise Unrelated(f"`{call.name}` is left to the next compiler")
         source = call.args.get("src")
         return index, call.read(source, index) if source else call.lifter.apply(call.node, index)
