@@ -20,7 +20,7 @@ def outputs(scene: Scene, topk: Node, index: Index, rank: Expr) -> tuple[Node, t
             scene.memory,
             scene.sizes,
             horizon,
-            lambda node, _: node in region or not nodes.operands(node),
+            lambda node, _: node in region or not nodes.operands(node) or _counts(node),
         )
         slots = {
             lifter.at(x, index): (scalar.cast(LOGIT, nodes.value(x).dtype), COLUMN)[x.args[1]]  # type: ignore[index]
@@ -33,6 +33,12 @@ def outputs(scene: Scene, topk: Node, index: Index, rank: Expr) -> tuple[Node, t
             return last, (scene.result(Result(last), index, value, rank),)
     pair = enumerate((LOGIT, COLUMN))
     return topk, tuple(scene.result(Result(topk, i), index, x, rank) for i, x in pair)
+
+
+def _counts(node: Node) -> bool:
+    """Arithmetic on positions and lengths, which would otherwise take a launch of its own."""
+    tensors = (node, *nodes.operands(node))
+    return nodes.is_pointwise(node) and not any(nodes.value(x).is_floating_point() for x in tensors)
 
 
 def _epilogue(scene: Scene, topk: Node) -> list[Node]:

@@ -169,17 +169,22 @@ class Products:
         return self.lifter.materialise(e)
 
     def _summands(self, term: Expr, axis: Expr) -> list[Expr]:
-        """max(q a, q b) is max(q, 0) max(a, b) + min(q, 0) min(a, b), as for a page's bounds."""
+        """max(q a, q b) is max(q, 0) max(a, b) + min(q, 0) min(a, b), as for a page's bounds.
+
+        And where(c, q a, q b) is q where(c, a, b).
+        """
         e = factors.unrounded(term)
-        if e.op not in ("add", "max") or not all(self.key in x.free for x in e.args):
+        if e.op not in ("add", "max", "where") or not all(self.key in x.free for x in e.args[-2:]):
             return [term]
         if e.op == "add":
             return [x for side in e.args for x in self._summands(side, axis)]
-        sides = [self.factors(side, axis) for side in e.args]
+        sides = [self.factors(side, axis) for side in e.args[-2:]]
         queries = {factors.product(f for f in side if self.key not in f.free) for side in sides}
         if len(queries) > 1:
             return [term]
         bounds = [factors.product(f for f in side if self.key in f.free) for side in sides]
+        if e.op == "where":
+            return [factors.product([*queries, scalar.where(e.args[0], *bounds)])]
         pairs = (
             (scalar.floating(op, *queries, scalar.F0), scalar.floating(op, *bounds))
             for op in ("max", "min")

@@ -62,6 +62,11 @@ def upper_bound(q, low, high, table, lens):
     return torch.maximum(q[:, :, :, :1] * low, q[:, :, :, :1] * high).sum(-1).amax(2)
 
 
+def bound_chosen_by_sign(q, low, high, table, lens):
+    low, high, q = *(x[table].transpose(1, 2)[:, :, None] for x in (low, high)), q[:, :, :, :1]
+    return torch.where(q > 0, q * high, q * low).sum(-1).sum(2)
+
+
 def shares_of_a_softmax(q, low, high, table, lens):
     return gates(q, high, table).softmax(-1).sum(2)
 
@@ -89,6 +94,15 @@ def test_blocks_are_ranked_in_place_and_then_attended(worth, dynamic):
     report = run(fn, dynamic=dynamic)
     assert spec_of(report, "indexer").rank.extent.attr == KEPT
     assert "attention" in harness.kinds(report)
+
+
+def test_a_bound_that_is_chosen_by_sign_keeps_its_infinities():
+    def fn(q, k, v, *rest):
+        return bound_chosen_by_sign(q, *rest).topk(WIDTH).values
+
+    q, k, v, low, high, table, lens = inputs()
+    low[table[0, 0]], high[table[0, 0]] = math.inf, -math.inf
+    assert harness.kinds(run(fn, (q, k, v, low, high, table, lens))) == ["indexer"]
 
 
 def test_heads_with_keys_of_their_own_share_one_ranking():
