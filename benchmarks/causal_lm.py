@@ -14,20 +14,23 @@ from __future__ import annotations
 import argparse
 import contextlib
 import inspect
-import json
+import multiprocessing
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
+import transformers
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 ENTRANTS = {
     "default": ["inductor", "paged"],
@@ -46,9 +49,6 @@ ROUNDS = 4
 
 
 def llama(cli: argparse.Namespace) -> Any:
-    import torch
-    import transformers
-
     torch.manual_seed(0)
     sizes = (TINY if cli.tiny else LLAMA_1B) | {"num_hidden_layers": cli.layers}
     config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, eos_token_id=None)
@@ -57,24 +57,13 @@ def llama(cli: argparse.Namespace) -> Any:
     return model.eval().requires_grad_(False)
 
 
-@contextlib.contextmanager
-def alone(cli: argparse.Namespace) -> Iterator[None]:
-    with filelock.FileLock(cli.lock):
-        yield
-
-
 def fused_ops(job: Any) -> int:
-    import torch
-
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         job()
     return sum(event.name == "paged::attention" for event in profile.events())
 
 
 def decode(cli: argparse.Namespace, scenario: str, backend: str) -> dict[str, float]:
-    import torch
-    import transformers
-
     model, is_static = llama(cli), scenario == "static"
     keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else None
     room = cli.context + cli.steps * ROUNDS + 8
@@ -120,21 +109,19 @@ def decode(cli: argparse.Namespace, scenario: str, backend: str) -> dict[str, fl
         next(steps)
     medians = []
     for _ in range(ROUNDS):
-        with alone(cli):
+        with filelock.FileLock(cli.lock):
             medians.append(statistics.median(next(steps) for _ in range(cli.steps)))
     return result | {"step_ms": min(medians) * 1e3}
 
 
 def serve(cli: argparse.Namespace, entrant: str) -> dict[str, float]:
-    import transformers
-
     import compile_paged
 
     model, draw = llama(cli), random.Random(0)
     longest, new = 8 * cli.context, 4 * cli.steps
     lengths = [draw.randint(longest // 16, longest) for _ in range(cli.requests)]
     backend = {"paged": "paged", "sdpa+inductor": "inductor"}.get(entrant)
-    how = backend and transformers.CompileConfig(backend=backend, mode=None, dynamic=True)
+    how = backend and transformers.CompileConfig(backend=backend, mode="default", dynamic=True)
     batching = transformers.ContinuousBatchingConfig(
         varlen_compile_config=how,
         num_blocks=sum(n + new + 256 for n in lengths) // 256 + 8,
@@ -151,23 +138,25 @@ def serve(cli: argparse.Namespace, entrant: str) -> dict[str, float]:
     is_ours = entrant == "paged"
     with compile_paged.continuous_batching(model) if is_ours else contextlib.nullcontext():
         first, _ = run()
-        with alone(cli):
+        with filelock.FileLock(cli.lock):
             seconds, count = run()
     assert count == new * cli.requests, "some requests failed"
     return {"first_pass_s": first, "tokens_per_s": count / seconds}
 
 
-def in_new_processes(cli: argparse.Namespace, scenario: str, entrant: str) -> bool:
-    command = [sys.executable, __file__, *sys.argv[1:], "--only", scenario, entrant]
+@torch.no_grad()
+def measure(cli: argparse.Namespace, scenario: str, entrant: str, folder: str) -> dict[str, float]:
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=f"{folder}/triton")
+    return serve(cli, entrant) if scenario == "serve" else decode(cli, scenario, entrant)
+
+
+def in_new_processes(cli: argparse.Namespace, scenario: str, entrant: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": f"{folder}/triton"}
         for start in ["cold"] if scenario == "serve" else ["cold", "warm"]:
-            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
-            shown = done.stderr[-2000:] if done.returncode else done.stdout.splitlines()[-1]
+            with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+                result = process.submit(measure, cli, scenario, entrant, folder).result()
+            shown = "  ".join(f"{name} {x:.5g}" for name, x in result.items())
             print(f"{scenario:8}{entrant:15}{start:6}{shown}", flush=True)
-            if done.returncode:
-                return False
-    return True
 
 
 def main() -> int:
@@ -186,21 +175,18 @@ def main() -> int:
     add("--tiny", action="store_true", help="a toy model, to try the script itself")
     add("--jobs", type=int, default=1, help="entrants that start side by side")
     add("--lock", default=Path(tempfile.gettempdir(), "gpu.lock"), help="held while timing steps")
-    add("--only", nargs=2, metavar=("SCENARIO", "ENTRANT"), help="in this process")
+    add("--entrants", type=lambda text: text.split(","))
     cli = parser.parse_args()
     if unknown := {*cli.scenarios} - {*ENTRANTS}:
         parser.error(f"unknown scenario {min(unknown)!r}")
-    if cli.only:
-        import torch
-
-        sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-        with torch.no_grad():
-            result = serve(cli, cli.only[1]) if cli.only[0] == "serve" else decode(cli, *cli.only)
-        print(json.dumps({name: round(x, 3) for name, x in result.items()}))
-        return 0
-    pairs = [(scenario, entrant) for scenario in cli.scenarios for entrant in ENTRANTS[scenario]]
+    multiprocessing.set_forkserver_preload(["transformers.models.llama.modeling_llama"])
+    pairs = [(s, e) for s in cli.scenarios for e in ENTRANTS[s] if e in (cli.entrants or [e])]
     with ThreadPoolExecutor(cli.jobs) as pool:
-        return int(not all(list(pool.map(lambda pair: in_new_processes(cli, *pair), pairs))))
+        runs = [pool.submit(in_new_processes, cli, *pair) for pair in pairs]
+        for run in as_completed(runs):
+            if failure := run.exception():
+                traceback.print_exception(failure)
+    return int(any(run.exception() for run in runs))
 
 
 if __name__ == "__main__":

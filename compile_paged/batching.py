@@ -124,6 +124,9 @@ def continuous_batching(model: Any) -> Iterator[None]:
 
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"expected a transformers model, not {type(model).__name__}")
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - {_FULL, _SLIDING}:
+        raise ValueError(f"only full and sliding attention can be batched, not {min(others)!r}")
     # In older versions the attention updates the cache, and its name must say so.
     is_older = "read_index" in inspect.signature(PagedAttentionCache.update).parameters
     name = f"paged|{_NAME}" if is_older else _NAME
@@ -131,7 +134,7 @@ def continuous_batching(model: Any) -> Iterator[None]:
     masks = transformers.AttentionMaskInterface
     masks.register(name, masks()["sdpa"])
     opened = _open_class(PagedAttentionCache)
-    window = getattr(model.config, "sliding_window", None)
+    window = getattr(config, "sliding_window", None)
 
     def prepare(_: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
         if not isinstance(cache := given.get("cache"), PagedAttentionCache):

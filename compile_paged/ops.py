@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,10 @@ def unquoted(text: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _program(text: str) -> Program:
     return codec.decode(text.replace("`", '"'))
+
+
+def count_results(text: str) -> int:
+    return len(_program(text).outputs)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -108,7 +113,7 @@ def _define(name: str, schema: str, real: Any, fake: Any) -> torch_compat.OpOver
     _library.define(name + schema, tags=_TAGS)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"paged::{name}", fake, lib=_library)
-    op = getattr(torch.ops.paged, name).default
+    op = operator.attrgetter(name if "." in name else f"{name}.default")(torch.ops.paged)
 
     def direct(*args: Any) -> Any:
         """For compiled code. The dispatcher is a third of a call's time, so only tools get it."""
@@ -124,6 +129,16 @@ PURE = {
     for kind in (*KINDS, "mask_bounds")
     if kind not in ("cache_write", "block_copy")
 }
+SINGLE = {
+    op: _define(
+        f"{kind}.single",
+        f"({_ARGUMENTS}) -> Tensor",
+        lambda *args: _pure(*args)[0],
+        lambda *args: _pure_fake(*args)[0],
+    )
+    for kind, op in PURE.items()
+}
+"""For Inductor's C++ wrapper, which takes a list of one result for that result."""
 STORE = _define("store", f"(Tensor(a!)[] targets, {_ARGUMENTS}) -> ()", _store, lambda *args: None)
 
 _sdpa = torch.nn.functional.scaled_dot_product_attention

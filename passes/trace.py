@@ -70,6 +70,8 @@ class _Retrace(PropagateUnbackedSymInts):
         if self._expand_flex and target is torch_compat.flex_attention:
             example = self._node.meta["example_value"][0]
             return flex.expanded(example, *map(_autocast, args[:3]), *args[3:])
+        if target is torch.ops.higher_order.invoke_subgraph and not self._differentiate:
+            return _Retrace(args[0], self._expand_flex, differentiate=False).run(*args[2:])
         if target in _SDPAS:  # it would be traced as a different op on every device
             names = (a.name for a in schema_of(_SDPA).arguments)
             given = dict(zip(names, args, strict=False)) | kwargs
@@ -81,6 +83,20 @@ class _Retrace(PropagateUnbackedSymInts):
 def _marked_sdpa(given: dict[str, Any]) -> Any:
     is_wrapped = any(map(torch_compat.is_wrapper_subclass, given.values()))
     return (_SDPA if is_wrapped else ops.SDPA)(**given)
+
+
+def _without_restrides(graph: Graph) -> None:
+    """`x.as_strided_(...)` is a view if `x` is no input, as later uses of `x` name the new node."""
+    for node in graph.nodes:
+        if not nodes.written(node) or (name := nodes.name(node)) not in _RESTRIDES:
+            continue
+        tensor = node
+        while nodes.written(tensor):
+            tensor = nodes.written(tensor)[0]
+        if name != "as_strided" or tensor.op != "call_function":
+            advice = "make a new tensor or a view instead"
+            raise Decline(f"`{name}_` gives a tensor another shape or storage", node, advice)
+        node.target = torch.ops.aten.as_strided.default
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -116,15 +132,13 @@ def trace(gm: GraphModule, inputs: Sequence[Any], expand_flex: bool = True) -> G
         traced = make_fx(retrace.run)(*fakes)
         if torch.is_grad_enabled() != grad:
             raise Decline("the graph leaves the grad mode changed")
+        _without_restrides(traced.graph)
         normalise(traced.graph)
     needs_grad = gradients.mark(traced.graph, sources)
     is_expected = bool(differentiate and gradients.requiring(retrace.results))
     if (needs_grad or is_expected) and not (needs_grad and retrace.watch.is_faithful):
         for node in traced.graph.nodes:
             node.meta["needs_grad"] = True
-    for node in traced.graph.nodes:
-        if nodes.written(node) and nodes.name(node) in _RESTRIDES:
-            raise Decline(f"`{nodes.name(node)}_` gives a tensor another shape or storage", node)
     pairs = zip(*(g.graph.find_nodes(op="placeholder") for g in (gm, traced)), inputs, strict=True)
     for old, new, real in pairs:
         new.meta["is_parameter"] = old.meta.get("is_parameter") or is_weight(real)

@@ -29,7 +29,10 @@ def _call(op: OpOverload, *args: Any) -> Any:
     """As any custom op, but the generated code calls its implementation."""
     call = fallback_handler(op, add_to_fallback_set=False)
     if V.graph.cpp_wrapper:
-        return call(*args[:-1], ops.unquoted(args[-1]))
+        args = *args[:-1], ops.unquoted(args[-1])
+        if op in ops.SINGLE and ops.count_results(args[-1]) == 1:
+            return [fallback_handler(ops.SINGLE[op], add_to_fallback_set=False)(*args)]
+        return call(*args)
     before = len(V.graph.operations)
     result = call(*args)
     for node in V.graph.operations[before:]:

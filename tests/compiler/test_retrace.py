@@ -169,3 +169,24 @@ def test_flex_attention_that_does_not_fuse_stays_whole():
     args = inputs()
     torch.testing.assert_close(torch.compile(fn, backend=backend)(*args), fn(*args))
     assert "higher_order.flex_attention" in graphs[0].code and "paged.store" in graphs[0].code
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_attention_in_a_nested_compile_region_fuses(dynamic):
+    region = torch.compiler.nested_compile_region(attend)
+
+    def fn(q, *rest):
+        return region(region(q, *rest), *rest)
+
+    report = harness.check(fn, *inputs(), target="reference", dynamic=dynamic, fullgraph=True)
+    assert harness.kinds(report) == ["attention"] * 2
+
+
+def test_pooling_restrides_only_its_own_result():
+    def fn(image, q, *rest):
+        pooled = torch.nn.functional.adaptive_avg_pool2d(image, 1)
+        return pooled, attend(q + pooled.flatten(1)[:, None, None], *rest)
+
+    image = torch.randn(2, 16, 3, 3).contiguous(memory_format=torch.channels_last)
+    report = harness.check(fn, image, *inputs(), target="reference")
+    assert harness.kinds(report) == ["attention"] and not report.misses
