@@ -9,8 +9,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,29 +69,65 @@ def _attention(
     if "paged_spans" not in given:
         return sdpa_attention_forward(module, query, key, value, mask, **given)
     if cache := given.get("cache"):  # older versions leave the update to the attention
-        kind = _SLIDING if cache.sliding_windows[module.layer_idx] > 1 else _FULL
-        indices = given["read_index"], given["write_index"]
-        key, value = cache.update(key, value, module.layer_idx, *indices)
-    else:
-        kind, key, value = given["paged_kind"], _tokens_first(key), _tokens_first(value)
+        key, value = _older_layer(cache, module.layer_idx, given).update(key, value, given)
+    kind, pending = given["paged_update"]
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     attend = _attend if torch.compiler.is_compiling() else _attend_alone()
     rest = given["paged_spans"][kind], scale, given.get("softcap"), given.get("s_aux")
-    return attend(_tokens_first(query), key, value, *rest)[None], None
+    result = attend(*map(_tokens_first, (query, key, value)), *rest)
+    for store, slots, rows in pending:
+        store[slots] = rows
+    return result[None], None
 
 
 def _tokens_first(x: Tensor) -> Tensor:
     return x[0].transpose(0, 1)
 
 
-def _update(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> list[Tensor]:
-    """Write a layer's new rows and gather its context, all in the pool's one tensor.
+class _Layer(NamedTuple):
+    """Where a layer's keys and values lie: slot `i` is row `i + shift` of a store."""
 
-    A block has a page of keys and then a page of values for each layer, or one page of latents.
-    """
+    kind: str
+    stores: Sequence[Tensor]
+    shifts: Sequence[int]
+    reads: Tensor
+    writes: Tensor
+    new_row: int | None  # what stands for a row of this step among a ring's `reads`
+
+    def update(self, key: Tensor, value: Tensor, given: dict[str, Any]) -> list[Tensor]:
+        """The layer's context. In a ring, new rows replace ones still needed, so they wait."""
+        rows = [_tokens_first(key), _tokens_first(value)]
+        slots = [self.writes + shift for shift in self.shifts]
+        pending = list(zip(self.stores, slots, rows, strict=True))
+        if self.kind == _FULL:
+            for store, where, new in pending:
+                store[where] = new
+            pending = []
+        given["paged_update"] = self.kind, pending
+        if not len(self.reads):
+            return [key, value]
+        pairs = zip(self.stores, self.shifts, strict=True)
+        context = [store[self.reads + shift] for store, shift in pairs]
+        if self.kind == _SLIDING:
+            is_new = self.reads == self.new_row
+            which = (is_new.cumsum(0) - 1).clamp(min=0)
+            both = zip(rows, context, strict=True)
+            context = [torch.where(is_new[:, None, None], new[which], old) for new, old in both]
+        return [x.transpose(0, 1)[None] for x in context]
+
+
+def _older_layer(cache: Any, layer: int, given: dict[str, Any]) -> _Layer:
+    group, i = cache.layer_index_to_group_indices[layer]
+    kind = _SLIDING if cache.sliding_windows[layer] > 1 else _FULL
+    indices = given["read_index"][group], given["write_index"][group]
+    stores = cache.key_cache[i], cache.value_cache[i]
+    return _Layer(kind, stores, (0, 0), *indices, cache.sentinel_index)
+
+
+def _update(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> list[Tensor]:
+    """A block has a page of keys and then a page of values for each layer, or a page of latents."""
     allocator = cache.layer_to_allocator[layer]
     reads, writes = (kwargs[name][allocator.index] for name in ("read_index", "write_index"))
-    kind = kwargs["paged_kind"] = allocator.layer_type
     page = allocator.layer_indices.index(layer) * allocator.rows_per_token
     if allocator.rows_per_token == 1:
         stores = allocator.cache_tensor[:, None].split([key.shape[-1], value.shape[-1]], -1)
@@ -99,21 +135,9 @@ def _update(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> 
     else:
         stores, pages = [allocator.cache_tensor.flatten(0, 1)] * 2, (page, page + 1)
     shifts = [page * allocator.tokens_per_page for page in pages]
-    context = rows = [_tokens_first(key), _tokens_first(value)]
-
-    def gathered() -> list[Tensor]:
-        return [store[reads + shift] for store, shift in zip(stores, shifts, strict=True)]
-
-    if len(reads) and kind == _SLIDING:  # a ring, in which new rows may replace ones still needed
-        is_new = reads == allocator.sentinel_index
-        which = (is_new.cumsum(0) - 1).clamp(min=0)
-        pairs = zip(rows, gathered(), strict=True)
-        context = [torch.where(is_new[:, None, None], new[which], old) for new, old in pairs]
-    for store, shift, new in zip(stores, shifts, rows, strict=True):
-        store[writes + shift] = new
-    if len(reads) and kind != _SLIDING:
-        context = gathered()
-    return [x.transpose(0, 1)[None] for x in context]
+    new_row = getattr(allocator, "sentinel_index", None)
+    place = _Layer(allocator.layer_type, stores, shifts, reads, writes, new_row)
+    return place.update(key, value, kwargs)
 
 
 @contextlib.contextmanager
