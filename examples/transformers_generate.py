@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Fuse an unmodified transformers model: pass `generate` a static cache and a compile config."""
+"""Fuse an unmodified transformers model: compile its `forward`, and call `generate`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import time
 
 import torch
 from generate import PROMPTS, backend_log, load, progress
-from transformers import CompileConfig
 
 
 @torch.no_grad()
@@ -21,6 +20,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--layers", type=int, help="keep only this many layers")
     add("--prompt", action="append", help="may be repeated")
     add("--tokens", type=int, default=48, help="most tokens to generate for each prompt")
+    add("--cache", choices=["default", "static"], default="static")
     add("--context", type=int, default=2048, help="length of the static cache")
     add("--attention", choices=["sdpa", "eager"], default="sdpa")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -36,27 +36,26 @@ def main(argv: list[str] | None = None) -> int:
         for x in (rows, [torch.ones_like(row) for row in rows])
     )
 
-    def generate(**how: object) -> tuple[list[list[int]], float]:
+    static = {"cache_implementation": "static", "max_cache_len": cli.context}
+
+    def generate() -> tuple[list[list[int]], float]:
         start = time.perf_counter()
         answers = model.generate(
             tokens,
             attention_mask=mask,
             do_sample=False,
             max_new_tokens=cli.tokens,
-            cache_implementation="static",
-            max_cache_len=cli.context,
-            **how,
+            disable_compile=True,  # on a GPU, `generate` would compile the model once more
+            **static if cli.cache == "static" else {},
         )[:, tokens.shape[1] :]
         return answers.tolist(), answers.numel() / (time.perf_counter() - start)
 
-    config = CompileConfig(backend="paged")
-    config._compile_all_devices = True  # otherwise transformers compiles only on accelerators
-
     with progress("eager: generating"):
-        expected, eager_speed = generate(disable_compile=True)
+        expected, eager_speed = generate()
+    model.forward = torch.compile(model.forward, backend="paged")
     with backend_log() as fused, progress("paged: compiling"):
-        generate(compile_config=config)
-    answers, speed = generate(compile_config=config)
+        generate()
+    answers, speed = generate()
 
     for text, answer in zip(cli.prompt or PROMPTS, answers, strict=True):
         print(f"\n> {text}\n{to_text(answer)}")

@@ -11,6 +11,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 trace_log.propagate = True  # or else pytest gives it a handler, and torch renders every trace
 
 
+@pytest.fixture
+def no_inductor(monkeypatch):
+    """What is not fused runs op by op, which spares a test most of its time."""
+    monkeypatch.setattr("compile_paged.handover._compiled", lambda *args: None)
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()

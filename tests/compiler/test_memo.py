@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from compile_paged import compiler, handover
+from compile_paged import compiler
 from compile_paged.handover import memo
 from compile_paged.lowering import store
 
@@ -39,11 +39,6 @@ def rewrites(monkeypatch, tmp_path):
     monkeypatch.setattr(memo, "FEWEST_NODES", 0)
     monkeypatch.setattr(store, "cache_dir", lambda: tmp_path)
     return seen
-
-
-@pytest.fixture
-def no_inductor(monkeypatch):
-    monkeypatch.setattr(handover, "_compiled", lambda *args: None)
 
 
 def in_new_process(*calls, fn=step, dynamic=None, **options):

@@ -1,6 +1,6 @@
 """Unmodified transformers models, tiny and with random weights, over a static cache."""
 
-import copy
+import inspect
 from collections import Counter
 
 import harness
@@ -9,6 +9,8 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
+IS_RENAMED = "cache" in inspect.signature(transformers.LlamaModel.forward).parameters
+KEYWORD = "cache" if IS_RENAMED else "past_key_values"
 LAYERS, PROMPT, CAPACITY = 2, 9, 40
 COMMON = {
     "vocab_size": 97,
@@ -83,7 +85,7 @@ def step(model, cache, tokens, mask, span):
         tokens[:, span].clone(),
         attention_mask=filled,
         position_ids=positions.clone(),
-        past_key_values=cache,
+        **{KEYWORD: cache},
     )
     return out.logits[mask[:, span].bool()]
 
@@ -125,42 +127,3 @@ def test_decode_past_the_window(name, attention):
     """A full sliding layer rolls its whole cache, so there the write is no indexed store."""
     (report,) = run_steps(name, attention, [slice(0, 14), slice(14, 15)])
     assert sum(match.kind == "attention" for match in report.matches) == LAYERS
-
-
-def test_generate():
-    model, (tokens, mask) = build("llama", "sdpa"), left_padded()
-    prompts = {"input_ids": tokens[:, :PROMPT], "attention_mask": mask[:, :PROMPT]}
-    options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": "static"}
-    options |= {"return_dict_in_generate": True, "output_logits": True}
-    want = copy.deepcopy(model).generate(**prompts, **options, disable_compile=True)
-    config = transformers.CompileConfig(backend="paged")
-    config._compile_all_devices = True
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        got = model.generate(**prompts, **options, compile_config=config)
-    assert torch.equal(got.sequences, want.sequences)
-    torch.testing.assert_close(got.logits, want.logits, rtol=2e-4, atol=2e-4)
-    fused = sum(event.name.startswith("paged::") for event in profile.events())
-    assert fused >= 5 * 2 * LAYERS, "five decode steps, each with a write and an attention a layer"
-
-
-def test_continuous_batching_stays_correct():
-    """It hides its cache from Dynamo, so there is nothing for us to fuse."""
-    model = build("llama", "sdpa")
-    prompts = [torch.randint(1, COMMON["vocab_size"], (n,)).tolist() for n in (9, 3, 20)]
-    generation = transformers.GenerationConfig(max_new_tokens=4, do_sample=False, eos_token_id=-1)
-
-    def tokens(config):
-        batching = transformers.ContinuousBatchingConfig(
-            page_size=16,
-            num_blocks=16,
-            max_batch_tokens=32,
-            varlen_compile_config=config,
-            decode_compile_config=config,
-        )
-        results = model.generate_batch(prompts, generation, batching, warmup=False)
-        return {tuple(r.prompt_ids): r.generated_tokens for r in results.values()}
-
-    want, graphs = tokens(None), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert [len(new) for new in want.values()] == [4, 4, 4]
-    assert tokens(transformers.CompileConfig(backend="paged", dynamic=True)) == want
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs

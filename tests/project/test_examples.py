@@ -59,9 +59,15 @@ def test_generate_refuses_a_context_that_is_too_short(script):
         script("examples/generate.py").main([*SMALL, "--context=32"])
 
 
-def test_transformers_generate(script, capsys):
+def test_transformers_generate(script, capsys, no_inductor):
     assert script("examples/transformers_generate.py").main(SMALL) == 0
-    assert fused(capsys.readouterr().out)["attention"] == 2
+    assert fused(capsys.readouterr().out)["attention"] == 4  # two layers, prompt and decode
+
+
+def test_serve(script, capsys, no_inductor):
+    flags = ["--random-weights", "--layers=1", "--tokens=3", "--requests=6"]
+    assert script("examples/serve.py").main(flags) == 0
+    assert fused(capsys.readouterr().out).keys() == {"attention", "cache_write"}
 
 
 def test_deepseek_sparse(script, caplog):
