@@ -3,7 +3,8 @@
 
     default   a decode step over the cache that `generate` makes unless told otherwise
     static    one over a StaticCache, with CUDA graphs on a GPU, as `generate` compiles it
-    serve     `generate_batch` over requests of many lengths
+    serve     `generate_batch` over requests of many lengths. `paged+compile` compiles whole steps,
+              and `flash` stands in for the flash-attn package, but for its decode-only kernel
 
 Each entrant has processes of its own. The first starts with empty compile caches, and the second
 with what the first left. A start is the time of the first compiled step.
@@ -29,13 +30,14 @@ from typing import Any
 import filelock
 import torch
 import transformers
+from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 ENTRANTS = {
     "default": ["inductor", "paged"],
     "static": ["inductor", "paged"],
-    "serve": ["sdpa", "sdpa+inductor", "paged"],
+    "serve": ["sdpa", "flash", "paged", "paged+compile"],
 }
 LLAMA_1B = {
     "hidden_size": 2048,
@@ -114,34 +116,49 @@ def decode(cli: argparse.Namespace, scenario: str, backend: str) -> dict[str, fl
     return result | {"step_ms": min(medians) * 1e3}
 
 
+def flash_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any) -> Any:
+    """transformers' way with FlashAttention on packed batches, with the copy of it in torch."""
+    if cache := given.get("cache"):  # older versions leave the update to the attention
+        k, v = cache.update(k, v, module.layer_idx, given["read_index"], given["write_index"])
+    else:
+        k, v = (x[0].transpose(0, 1) for x in (k, v))
+    names = "cu_seq_lens_q", "cu_seq_lens_k", "max_seqlen_q", "max_seqlen_k"
+    sizes = [x["full_attention"] if isinstance(x := given[name], dict) else x for name in names]
+    attend = torch.ops.aten._flash_attention_forward
+    return attend(q[0].transpose(0, 1).contiguous(), k, v, *sizes, 0.0, True, False)[0][None], None
+
+
 def serve(cli: argparse.Namespace, entrant: str) -> dict[str, float]:
     import compile_paged
 
     model, draw = llama(cli), random.Random(0)
     longest, new = 8 * cli.context, 4 * cli.steps
     lengths = [draw.randint(longest // 16, longest) for _ in range(cli.requests)]
-    backend = {"paged": "paged", "sdpa+inductor": "inductor"}.get(entrant)
-    how = backend and transformers.CompileConfig(backend=backend, mode="default", dynamic=True)
+    passes = [[draw.choices(range(512), k=n) for n in lengths] for _ in range(3)]
+    how = transformers.CompileConfig(backend="paged", mode="default", dynamic=True)
     batching = transformers.ContinuousBatchingConfig(
-        varlen_compile_config=how,
+        varlen_compile_config=how if entrant == "paged+compile" else None,
         num_blocks=sum(n + new + 256 for n in lengths) // 256 + 8,
         max_batch_tokens=2 * longest,
     )
     greedy = transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
 
-    def run() -> tuple[float, int]:
-        prompts = [draw.choices(range(512), k=n) for n in lengths]  # which share no prefix
+    def run(prompts: list[list[int]]) -> tuple[float, list[list[int]]]:
         began = time.perf_counter()
         results = model.generate_batch(prompts, greedy, batching, persistent_manager=True)
-        return time.perf_counter() - began, sum(len(r.generated_tokens) for r in results.values())
+        return time.perf_counter() - began, [r.generated_tokens for r in results.values()]
 
-    is_ours = entrant == "paged"
+    if entrant == "flash":
+        name = "paged|flash_of_torch"
+        transformers.AttentionInterface.register(name, flash_attention)
+        model.config._attn_implementation = name
+    is_ours = entrant.startswith("paged")
     with compile_paged.continuous_batching(model) if is_ours else contextlib.nullcontext():
-        first, _ = run()
+        first, _ = run(passes[0])
         with filelock.FileLock(cli.lock):
-            seconds, count = run()
-    assert count == new * cli.requests, "some requests failed"
-    return {"first_pass_s": first, "tokens_per_s": count / seconds}
+            seconds, answers = min(map(run, passes[1:]))
+    assert sum(map(len, answers)) == new * cli.requests, "some requests failed"
+    return {"first_pass_s": first, "tokens_per_s": new * cli.requests / seconds}
 
 
 @torch.no_grad()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from compile_paged.backend import backend
+from compile_paged.torch_compat import maybe_mark_dynamic
 
 # With "flash" in its name, an attention is given lengths and no mask, and may use CUDA graphs.
 _NAME = "flash_compile_paged"
@@ -54,10 +56,73 @@ def _attend(
     return torch.einsum("kgqn,nkd->qkgd", weights.to(value.dtype), value).flatten(1, 2)
 
 
+class _Layer(NamedTuple):
+    """Where a layer's keys and values lie: slot `i` is row `i + shift` of a store."""
+
+    kind: str
+    stores: Sequence[Tensor]
+    shifts: Any  # two numbers
+    reads: Tensor
+    writes: Tensor
+    new_row: int  # what stands for a row of this step among a ring's `reads`
+
+    def write(self, rows: Sequence[Tensor]) -> None:
+        for i in range(2):
+            self.stores[i][self.writes + self.shifts[i]] = rows[i]
+
+    def context(self, rows: Sequence[Tensor]) -> list[Tensor]:
+        """The keys and values to attend to. A ring is written afterwards, as it would lose some."""
+        if self.kind == _FULL:
+            self.write(rows)
+        stored = [self.stores[i][self.reads + self.shifts[i]] for i in range(2)]
+        if self.kind == _FULL:
+            return stored
+        is_new = self.reads == self.new_row
+        which = (is_new.cumsum(0) - 1).clamp(min=0)
+        return [torch.where(is_new[:, None, None], rows[i][which], stored[i]) for i in range(2)]
+
+
+def _layer(kind: str, stores: Any, shifts: Any, group: int, owner: Any, given: Any) -> _Layer:
+    reads, writes = given["read_index"][group], given["write_index"][group]
+    new_row = owner.sentinel_index if kind == _SLIDING else 0
+    if not len(reads):  # nothing is cached yet
+        reads = writes if kind == _FULL else torch.full_like(writes, new_row)
+    return _Layer(kind, stores, shifts, reads, writes, new_row)
+
+
+def _step(
+    layer: _Layer, query: Tensor, rows: list[Tensor], context: list[Tensor] | None, *rest: Any
+) -> Tensor:
+    key, value = context or layer.context(rows)
+    result = _attend(query, key, value, *rest)
+    if layer.kind == _SLIDING:
+        layer.write(rows)
+    return result
+
+
 @functools.cache
-def _attend_alone() -> Callable[..., Tensor]:
-    """For steps that are not compiled, which could not afford the scores of a whole batch."""
-    return torch.compile(_attend, backend=backend, dynamic=True)
+def _compiled_step(*variant: object) -> Callable[..., Tensor]:
+    """Dynamo limits the recompiles of a code object, so each variant has a copy."""
+    return torch.compile(types.FunctionType(_step.__code__.replace(), globals()), backend=backend)
+
+
+def _any_length(x: Tensor, dim: int = 0) -> Tensor:
+    maybe_mark_dynamic(alias := x.detach(), dim)
+    return alias
+
+
+def _step_alone(
+    layer: _Layer, query: Tensor, rows: list[Tensor], context: Any, spans: Tensor, *rest: Any
+) -> Tensor:
+    """For a model that is not compiled. Only the numbers of tokens vary from step to step."""
+    step = _compiled_step(layer.kind, context is None, query.shape[1:], query.dtype, query.device)
+    layer = layer._replace(reads=_any_length(layer.reads), writes=_any_length(layer.writes))
+    rows, context = (pair and list(map(_any_length, pair)) for pair in (rows, context))
+    return step(layer, _any_length(query), rows, context, _any_length(spans, 1), *rest)
+
+
+def _tokens_first(*tensors: Tensor) -> list[Tensor]:
+    return [x[0].transpose(0, 1) for x in tensors]
 
 
 def _attention(
@@ -69,75 +134,45 @@ def _attention(
     if "paged_spans" not in given:
         return sdpa_attention_forward(module, query, key, value, mask, **given)
     if cache := given.get("cache"):  # older versions leave the update to the attention
-        key, value = _older_layer(cache, module.layer_idx, given).update(key, value, given)
-    kind, pending = given["paged_update"]
-    scale = given.get("scaling") or query.shape[-1] ** -0.5
-    attend = _attend if torch.compiler.is_compiling() else _attend_alone()
-    rest = given["paged_spans"][kind], scale, given.get("softcap"), given.get("s_aux")
-    result = attend(*map(_tokens_first, (query, key, value)), *rest)
-    for store, slots, rows in pending:
-        store[slots] = rows
-    return result[None], None
-
-
-def _tokens_first(x: Tensor) -> Tensor:
-    return x[0].transpose(0, 1)
-
-
-class _Layer(NamedTuple):
-    """Where a layer's keys and values lie: slot `i` is row `i + shift` of a store."""
-
-    kind: str
-    stores: Sequence[Tensor]
-    shifts: Sequence[int]
-    reads: Tensor
-    writes: Tensor
-    new_row: int | None  # what stands for a row of this step among a ring's `reads`
-
-    def update(self, key: Tensor, value: Tensor, given: dict[str, Any]) -> list[Tensor]:
-        """The layer's context. In a ring, new rows replace ones still needed, so they wait."""
-        rows = [_tokens_first(key), _tokens_first(value)]
-        slots = [self.writes + shift for shift in self.shifts]
-        pending = list(zip(self.stores, slots, rows, strict=True))
-        if self.kind == _FULL:
-            for store, where, new in pending:
-                store[where] = new
-            pending = []
-        given["paged_update"] = self.kind, pending
-        if not len(self.reads):
-            return [key, value]
-        pairs = zip(self.stores, self.shifts, strict=True)
-        context = [store[self.reads + shift] for store, shift in pairs]
-        if self.kind == _SLIDING:
-            is_new = self.reads == self.new_row
-            which = (is_new.cumsum(0) - 1).clamp(min=0)
-            both = zip(rows, context, strict=True)
-            context = [torch.where(is_new[:, None, None], new[which], old) for new, old in both]
-        return [x.transpose(0, 1)[None] for x in context]
-
-
-def _older_layer(cache: Any, layer: int, given: dict[str, Any]) -> _Layer:
-    group, i = cache.layer_index_to_group_indices[layer]
-    kind = _SLIDING if cache.sliding_windows[layer] > 1 else _FULL
-    indices = given["read_index"][group], given["write_index"][group]
-    stores = cache.key_cache[i], cache.value_cache[i]
-    return _Layer(kind, stores, (0, 0), *indices, cache.sentinel_index)
-
-
-def _update(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> list[Tensor]:
-    """A block has a page of keys and then a page of values for each layer, or a page of latents."""
-    allocator = cache.layer_to_allocator[layer]
-    reads, writes = (kwargs[name][allocator.index] for name in ("read_index", "write_index"))
-    page = allocator.layer_indices.index(layer) * allocator.rows_per_token
-    if allocator.rows_per_token == 1:
-        stores = allocator.cache_tensor[:, None].split([key.shape[-1], value.shape[-1]], -1)
-        pages = page, page
+        group, i = cache.layer_index_to_group_indices[module.layer_idx]
+        kind = _SLIDING if cache.sliding_windows[module.layer_idx] > 1 else _FULL
+        stores = cache.key_cache[i], cache.value_cache[i]
+        layer = _layer(kind, stores, (0, 0), group, cache, given)
+        rows, context = _tokens_first(key, value), None
     else:
-        stores, pages = [allocator.cache_tensor.flatten(0, 1)] * 2, (page, page + 1)
-    shifts = [page * allocator.tokens_per_page for page in pages]
-    new_row = getattr(allocator, "sentinel_index", None)
-    place = _Layer(allocator.layer_type, stores, shifts, reads, writes, new_row)
-    return place.update(key, value, kwargs)
+        layer, rows, context = given["paged_update"](key, value)
+    scale = given.get("scaling") or query.shape[-1] ** -0.5
+    rest = given["paged_spans"][layer.kind], scale, given.get("softcap"), given.get("s_aux")
+    step = _step if torch.compiler.is_compiling() else _step_alone
+    return step(layer, *_tokens_first(query), rows, context, *rest)[None], None
+
+
+def _update(cache: Any, key: Tensor, value: Tensor, index: int, kwargs: Any) -> list[Tensor]:
+    """A block has a page of keys and then a page of values for each layer, or a page of latents.
+
+    Once a layer is seen to hand the result straight to its attention, an eager call gathers no
+    more: the update waits, to be fused with the attention.
+    """
+    allocator, rows = cache.layer_to_allocator[index], _tokens_first(key, value)
+    pool, pages, size = allocator.cache_tensor, allocator.rows_per_token, allocator.tokens_per_page
+    first = allocator.layer_indices.index(index) * pages * size
+    shifts = torch.arange(first, first + pages * size, size, device=pool.device).expand(2)
+    widths = [key.shape[-1], value.shape[-1]]
+    stores = pool[:, None].split(widths, -1) if pages == 1 else [pool.flatten(0, 1)] * 2
+    layer = _layer(allocator.layer_type, stores, shifts, allocator.index, allocator, kwargs)
+    is_eager = not torch.compiler.is_compiling()
+    waits = is_eager and index in cache.direct_layers
+    result = [key, value] if waits else [x.transpose(0, 1)[None] for x in layer.context(rows)]
+
+    def finish(key: Tensor, value: Tensor) -> tuple[_Layer, list[Tensor], list[Tensor] | None]:
+        if is_eager and key is result[0] and value is result[1]:
+            cache.direct_layers.add(index)
+        elif waits:
+            raise RuntimeError(f"layer {index} changes its cached keys in some steps only")
+        return layer, rows, None if waits else _tokens_first(key, value)
+
+    kwargs["paged_update"] = finish
+    return result
 
 
 @contextlib.contextmanager
@@ -157,7 +192,7 @@ def continuous_batching(model: Any) -> Iterator[None]:
     transformers.AttentionInterface.register(name, _attention)
     masks = transformers.AttentionMaskInterface
     masks.register(name, masks()["sdpa"])
-    opened = _open_class(PagedAttentionCache)
+    opened, direct_layers = _open_class(PagedAttentionCache), set[int]()
     window = getattr(config, "sliding_window", None)
 
     def prepare(_: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -170,7 +205,8 @@ def continuous_batching(model: Any) -> Iterator[None]:
             kind: _spans(given["cu_seq_lens_q"], x, queries, window if kind == _SLIDING else None)
             for kind, x in starts.items()
         }
-        return args, given | {"paged_spans": spans, "cache": cache if is_older else opened(cache)}
+        cache = cache if is_older else opened(cache, direct_layers)
+        return args, given | {"paged_spans": spans, "cache": cache}
 
     before, model.config._attn_implementation = model.config._attn_implementation, name
     try:
@@ -185,8 +221,8 @@ def _open_class(base: type) -> type:
     class OpenCache(base):
         """Stands for a cache during one step."""
 
-        def __init__(self, cache: Any) -> None:
-            self.layer_to_allocator = cache.layer_to_allocator
+        def __init__(self, cache: Any, direct_layers: set[int]) -> None:
+            self.layer_to_allocator, self.direct_layers = cache.layer_to_allocator, direct_layers
 
         update = _update
 

@@ -19,6 +19,7 @@ from torch._dispatch.python import enable_python_dispatcher as enable_python_dis
 from torch._dynamo import convert_frame as convert_frame
 from torch._dynamo import eval_frame as eval_frame
 from torch._dynamo import lookup_backend as lookup_backend
+from torch._dynamo import maybe_mark_dynamic as maybe_mark_dynamic
 from torch._dynamo import pgo as pgo
 from torch._dynamo import register_backend as register_backend
 from torch._dynamo.eval_frame import OptimizedModule as OptimizedModule

@@ -25,6 +25,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--prompt", action="append", help="may be repeated")
     add("--requests", type=int, default=32, help="the prompts are repeated to make this many")
     add("--tokens", type=int, default=32, help="tokens to generate for each request")
+    add("--compile", action="store_true", help="compile whole steps, which takes minutes")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.set_defaults(dtype="float32")  # in 16 bits, rounding alone changes greedy tokens
     cli = parser.parse_args(argv)
@@ -49,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
 
     with progress("transformers alone: serving"):
         expected, own_speed = serve(None)
-    config = CompileConfig(backend="paged", mode="default", dynamic=True)
+    config = CompileConfig(backend="paged", mode="default", dynamic=True) if cli.compile else None
     with compile_paged.continuous_batching(model):
         with backend_log() as fused, progress("paged: compiling"):
             serve(config)
