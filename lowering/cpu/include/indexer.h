@@ -16,7 +16,7 @@ struct Sheet {
 
 struct Part { i64 sheet, begin, end; };  // of a sheet's keys, or of its rows
 
-INLINE u32 rank_of(float logit) { return to_order(logit, __INT32_MAX__) ^ 0x80000000; }
+INLINE i32 rank_of(float logit) { return to_order(logit, __INT32_MAX__); }
 
 // Gathers a row's results and stores them a batch at a time.
 struct Results {
@@ -30,9 +30,9 @@ struct Results {
   Results(Call& call, const Indexer& spec, const Tile& tile, i64 row)
       : call(call), spec(spec), tile(tile), row(row) {}
 
-  void add(float logit, i64 column) {
+  void add(float logit, i64 column, bool kept = true) {
     logits[count] = logit, columns[count] = column;
-    if (++count == STORED_AT_ONCE) flush();
+    if ((count += kept) == STORED_AT_ONCE) flush();
   }
 
   void flush() {
@@ -41,33 +41,40 @@ struct Results {
   }
 };
 
-// The best `k` of a row: an exact radix select, a byte at a time. Every column outside [lo, hi)
-// scores `fill`, so those are counted without being visited.
-static void select_best(Results& results, const float* logits, i64 lo, i64 hi, i64 k) {
-  const i64 count = hi - lo, dead = results.spec.tiled.keys - count;
-  const float fill = results.spec.fill;
-  u32 least_kept = 0, known = 0;
-  i64 ties = k;  // how many of the best are still to be found among those that match so far
-  for (int shift = 24; shift >= 0; known |= 255u << shift, shift -= 8) {
-    i64 tally[256] = {};
-    for (i64 j = 0; j < count; j++)
-      if (const u32 rank = rank_of(logits[j]); (rank & known) == least_kept)
-        tally[rank >> shift & 255]++;
-    if ((rank_of(fill) & known) == least_kept) tally[rank_of(fill) >> shift & 255] += dead;
-    u32 digit = 255;
-    for (; digit && tally[digit] < ties; digit--) ties -= tally[digit];
-    least_kept |= digit << shift;
-  }
-  const auto keeps = [&](float logit) {
-    return rank_of(logit) > least_kept || (rank_of(logit) == least_kept && ties-- > 0);
-  };
-  for (i64 j = 0; j < count; j++)
-    if (keeps(logits[j])) results.add(logits[j], lo + j);
-  for (i64 j = 0; j < dead && keeps(fill); j++) results.add(fill, j < lo ? j : j + count);
+static i64 count_from(const i32* ranks, i64 count, i32 lowest) {
+  Ints found[4] = {};
+  i64 j = 0, total = 0;
+  for (; j + 4 * LANES <= count; j += 4 * LANES)
+    UNROLL for (int i = 0; i < 4; i++)
+      found[i] = load<Ints>(ranks + j + i * LANES) >= lowest ? found[i] + 1 : found[i];
+  for (; j + LANES <= count; j += LANES) found[0] -= load<Ints>(ranks + j) >= lowest;
+  for (; j < count; j++) total += ranks[j] >= lowest;
+  const Ints all = (found[0] + found[1]) + (found[2] + found[3]);
+  for (int i = 0; i < LANES; i++) total += all[i];
+  return total;
 }
 
-static void store_row(Call& call, const Indexer& spec, const Span& span, i64 r,
-                      const float* logits) {
+// The best `k` of a row, by bisecting for the last one's rank. Every column outside [lo, hi) scores
+// `fill`, so those are counted without being visited. The logits are overwritten.
+static void select_best(Results& results, float* logits, i64 lo, i64 hi, i64 k) {
+  const i64 count = hi - lo, dead = results.spec.tiled.keys - count;
+  const float fill = results.spec.fill;
+  i32* ranks = (i32*)logits;
+#pragma omp simd
+  for (i64 j = 0; j < count; j++) ranks[j] = rank_of(logits[j]);
+  i64 cut = -__INT32_MAX__ - 1, reached = count + dead, above = 0;
+  for (i64 step = i64(1) << 31; step && reached > k; step /= 2) {
+    const i64 n = count_from(ranks, count, cut + step) + (rank_of(fill) >= cut + step) * dead;
+    if (n >= k) cut += step, reached = n;
+    else above = n;
+  }
+  i64 ties = reached > k ? k - above : k;  // how many of those at the cut may be kept
+  const auto keeps = [&](i32 rank) { return rank == cut ? ties-- > 0 : rank > cut; };
+  for (i64 j = 0; j < count; j++) results.add(from_order(ranks[j]), lo + j, keeps(ranks[j]));
+  for (i64 j = 0; j < dead && keeps(rank_of(fill)); j++) results.add(fill, j < lo ? j : j + count);
+}
+
+static void store_row(Call& call, const Indexer& spec, const Span& span, i64 r, float* logits) {
   Results results(call, spec, span.tile, span.tile.first + r);
   if (spec.rank >= 0) select_best(results, logits, span.lo, span.hi, spec.rank);
   else
@@ -122,7 +129,7 @@ static void run_sheets(Call& call, const Indexer& spec, const List<Sheet>& sheet
     const Sheet& sheet = sheets[by_rows[i].sheet];
     Span span = sheet.span;
     const i64 r = by_rows[i].begin;
-    const float* logits = memory.as<float>() + sheet.offset + r * (span.hi - span.lo);
+    float* logits = memory.as<float>() + sheet.offset + r * (span.hi - span.lo);
     span.tile.point += r / span.tile.rows;
     store_row(call, spec, span, r % span.tile.rows, logits);
   };
