@@ -12,14 +12,15 @@ from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import Printer
 
-_VECTOR_CALLS = {"exp": "simd_exp", "exp2": "simd_exp2", "tanh": "simd_tanh"}
+_VECTORISED = ("exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log1p")
 
 
 class Code(Printer):
     """One source file, whose functions take their arguments from prelude.h's `Call`."""
 
     def __init__(self, *headers: str, exact: bool) -> None:
-        super().__init__(headers, "__builtin_{}f", {} if exact else _VECTOR_CALLS)
+        faster = {} if exact else {op: f"simd_{op}" for op in _VECTORISED}
+        super().__init__(headers, "__builtin_{}f", faster)
         self.arguments: dict[tuple[str, int], int] = {}  # (op, slot) to its place in Call.arg
         self.exact = exact
         self.cautions: set[str] = set()  # the slow paths that were taken

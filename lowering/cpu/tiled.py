@@ -17,6 +17,7 @@ from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.printer import outermost
 
 _SCORE = "const Keys& keys, const float* dots, float* out, i64 plane"
+_POWER = "a power is taken for one score at a time; spell it with exp and log, or as a product"
 
 
 class _Tiles:
@@ -118,22 +119,43 @@ class _Tiles:
                 code.line(f"const i32* alive = keys.live + {r} * keys.pitch;")
                 yield r
 
-    @contextmanager
-    def each_key(self, line: str, *results: Expr) -> Iterator[str]:
-        """Runs over all KEYS lanes, dead ones too, unless something is read for a row and a key."""
-        code = self.code
-        code.hoist(*results)
-        with code.count("0", "KEYS", simd=True) as j, ExitStack() as stack:
-            for e, name in self.staged.items():
-                code.bind(e, f"{name}[{j}]")
-            used = frozenset().union(*(e.free for e in results))
-            for i in range(len(self.dots)):
-                if spec.dot_slot(i) in used:
-                    code.bind(spec.dot_slot(i), f"dots[{i} * plane + ({line}) * KEYS + {j}]")
-            reads = outermost(results, lambda e: code.bound([e]) or e.op in ("load", "index"))
-            if not code.bound(e for e in reads if e.free):
-                stack.enter_context(code.block(f"if (alive[{j}])"))
-            yield j
+    def each_key(self, line: str, e: Expr, statement: str) -> None:
+        """Prints `statement` for each key `{j}`, with the value of `e` as `{x}`.
+
+        All KEYS lanes run, dead ones too, unless something is read for a row and a key. Such reads
+        are vectors only if the keys are known to follow each other.
+        """
+        code, key = self.code, self.step.key
+        code.hoist(e)
+
+        def for_each_score(*ops: str) -> bool:
+            found = outermost([e], lambda x: x in self.staged or code.bound([x]) or x.op in ops)
+            return any(x not in self.staged and not code.bound([x]) for x in found)
+
+        if for_each_score("pow"):
+            code.cautions.add(_POWER)
+        guarded = for_each_score("load", "index")
+
+        def loop(following: bool) -> None:
+            first = code.let("i64", "keys.key[0]") if following else ""
+            with code.count("0", "KEYS", simd=True) as j, ExitStack() as stack:
+                for x, name in self.staged.items():
+                    code.bind(x, f"{first} + {j}" if following and x is key else f"{name}[{j}]")
+                for i in range(len(self.dots)):
+                    if spec.dot_slot(i) in e.free:
+                        code.bind(spec.dot_slot(i), f"dots[{i} * plane + ({line}) * KEYS + {j}]")
+                if spec.HEAD_SUM in e.free:
+                    code.bind(spec.HEAD_SUM, f"total[{j}]")
+                if guarded:
+                    stack.enter_context(code.block(f"if (alive[{j}])"))
+                code.line(statement.format(j=j, x=code.value(e)))
+
+        if not guarded or key not in self.staged:
+            return loop(following=False)
+        with code.block("if (keys.key[keys.count - 1] - keys.key[0] < keys.count)"):
+            loop(following=True)
+        with code.block("else"):
+            loop(following=False)
 
     def struct(self) -> str:
         code, step = self.code, self.step
@@ -178,9 +200,8 @@ def attention(step: spec.Attention) -> Code:
     weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))
     with tiles.scoring(step.score, *factors) as r:
         for i, e in enumerate((step.score, *factors)):
-            result = f"out[{i} * plane + {r} * KEYS + {{}}]"
-            with tiles.each_key(r, e) as j:
-                code.line(f"{result.format(j)} = {code.value(e)};")
+            result = f"out[{i} * plane + {r} * KEYS + {{j}}]"
+            tiles.each_key(r, e, f"{result} = {{x}};")
             _mask(code, result, "0" if i else "-INF")
 
     with tiles.function("store", "i64 row, const float* mixed, const float* peak_and_sums"):
@@ -202,26 +223,23 @@ def attention(step: spec.Attention) -> Code:
 
 def _mask(code: Code, result: str, dead: str) -> None:
     with code.count("0", "KEYS", simd=True) as j:
-        kept = code.let("float", result.format(j))
-        code.line(f"{result.format(j)} = alive[{j}] ? {kept} : {dead};")
+        kept = code.let("float", result.format(j=j))
+        code.line(f"{result.format(j=j)} = alive[{j}] ? {kept} : {dead};")
 
 
 def indexer(step: spec.Indexer) -> Code:
     tiles = _Tiles(step, step.head, [(e, None, False) for e in (step.term, step.logit)])
-    code = tiles.code
+    code, is_max = tiles.code, step.pool == "max"
     with tiles.scoring(step.term, step.logit) as r:
-        start, pool = ("-INF", "nan_max({}, {})") if step.pool == "max" else ("0", "{} + {}")
+        start, pool = ("-INF", "nan_max(total[{j}], {x})") if is_max else ("0", "total[{j}] + {x}")
         code.line("float total[KEYS];")
         with code.count("0", "KEYS", simd=True) as j:
             code.line(f"total[{j}] = {start};")
         with code.loops([step.head], step.term, simd=False):
             line = f"{r} * {code.value(step.head.extent)} + {code.value(step.head)}"
-            with tiles.each_key(line, step.term) as j:
-                code.line(f"total[{j}] = {pool.format(f'total[{j}]', code.value(step.term))};")
-        result = f"out[{r} * KEYS + {{}}]"
-        with tiles.each_key(r, step.logit) as j:
-            code.bind(spec.HEAD_SUM, f"total[{j}]")
-            code.line(f"{result.format(j)} = {code.value(step.logit)};")
+            tiles.each_key(line, step.term, f"total[{{j}}] = {pool};")
+        result = f"out[{r} * KEYS + {{j}}]"
+        tiles.each_key(r, step.logit, f"{result} = {{x}};")
         _mask(code, result, code.value(step.fill))
 
     with tiles.function(

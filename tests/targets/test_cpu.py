@@ -238,6 +238,22 @@ def test_top_k_lists_distinct_best_columns(fill, workspace):
     torch.testing.assert_close(best.sort(descending=True).values, want, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("op", ["exp", "exp2", "expm1", "tanh", "erf", "log", "log2", "log1p"])
+def test_functions_of_a_score_are_within_a_few_roundings(op):
+    call = Call()
+    x = (torch.arange(1 << 16, dtype=torch.int32) << 16).view(F32)
+    x = torch.cat([x, torch.linspace(-4, 4, 9999)])
+    n = call.var("n", len(x))
+    value = call.load(x, n)
+    step = spec.Matmul(
+        batch=(), rows=(), key=n, dots=(), operands=F32, hi=n.extent, term=S.floating(op, value),
+        outputs=(call.store(torch.zeros(len(x)), (n,), spec.LOGIT, n),),
+    )  # fmt: skip
+    got, want = call.run(step)[-1], getattr(x.double(), op)().float()
+    tolerance = 0 if op in ("log", "log2") else 8e-7
+    torch.testing.assert_close(got, want, rtol=tolerance, atol=1e-44, equal_nan=True)
+
+
 def test_more_ranks_than_columns_raise():
     call, step = indexer(20, 300, keys=299)
     with pytest.raises(IndexError, match="size 299"):

@@ -127,6 +127,41 @@ INLINE float simd_tanh(float x) {
   return __builtin_copysignf(above / below, x);
 }
 
+INLINE float simd_expm1(float x) {
+  const float high = (((x * (1.f / 40320) + 1.f / 5040) * x + 1.f / 720) * x + 1.f / 120) * x + 1.f / 24;
+  const float far = simd_exp(x) - 1.f;
+  return __builtin_fabsf(x) < .5f ? ((high * x + 1.f / 6) * x + .5f) * x * x + x : far;
+}
+
+// The series near zero, and elsewhere Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+INLINE float simd_erf(float x) {
+  const float a = __builtin_fabsf(x), s = x * x, t = 1.f / (1.f + .3275911f * a);
+  const float series = ((((s * (-1.f / 1320) + 1.f / 216) * s - 1.f / 42) * s + .1f) * s - 1.f / 3) * s + 1.f;
+  const float tail = (((1.061405429f * t - 1.453152027f) * t + 1.421413741f) * t - .284496736f) * t + .254829592f;
+  const float far = __builtin_copysignf(1.f - tail * t * simd_exp(-s), x);
+  return a < .5f ? 1.12837917f * x * series : far;
+}
+
+// scale * ln(x), worked out in double so that it is rounded once. Exact for log2 of a power of two.
+INLINE float scaled_log(double x, double scale, double for_two) {
+  u64 b;
+  double m;
+  __builtin_memcpy(&b, &x, 8);
+  const u64 power = (b - 0x3fe6a09e667f3bcd) & 0xfff0000000000000;  // leaves m within a root of 2
+  b -= power;
+  __builtin_memcpy(&m, &b, 8);
+  const double s = (m - 1) / (m + 1), t = s * s;
+  const double series = (((((t * (1. / 13) + 1. / 11) * t + 1. / 9) * t + 1. / 7) * t + .2) * t + 1. / 3) * t + 1;
+  const float y = (i32(power >> 32) >> 20) * for_two + 2 * scale * s * series, rough = x;
+  return rough == 0 ? -INF : rough < 0 ? __builtin_nanf("") : rough < INF ? y : rough;
+}
+INLINE float simd_log(float x) { return scaled_log(x, 1, .6931471805599453); }
+INLINE float simd_log2(float x) { return scaled_log(x, 1.4426950408889634, 1); }
+INLINE float simd_log1p(float x) {
+  const float y = scaled_log(1. + x, 1, .6931471805599453);
+  return __builtin_fabsf(x) < 0x1p-25f ? x : y;
+}
+
 // Narrow floats, held as their bits. Rounding is to nearest, ties to even, as in eager.
 
 INLINE float from_bfloat16(u32 b) { return from_bits(b << 16); }

@@ -8,10 +8,9 @@
 
 // Generated code is built without contraction, so this asks for it.
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
-#if LANES == 16
-  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);
-#elif LANES == 8
-  return __builtin_ia32_vfmaddps256(a, b, c);
+#if X86
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
 #elif defined(__aarch64__)
   asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
   return c;
