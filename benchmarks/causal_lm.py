@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import inspect
 import multiprocessing
 import os
@@ -67,53 +68,52 @@ def fused_ops(job: Any) -> int:
 
 def decode(cli: argparse.Namespace, scenario: str, backend: str) -> dict[str, float]:
     model, is_static = llama(cli), scenario == "static"
-    keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else None
-    room = cli.context + cli.steps * ROUNDS + 8
+    is_renamed = "cache" in inspect.signature(model.forward).parameters
+    at, room = cli.context, cli.context + cli.steps * ROUNDS + 8
     tokens = torch.randint(512, (cli.batch, room), device=cli.device)
-    mask = torch.ones_like(tokens)
     kind = transformers.StaticCache if is_static else transformers.DynamicCache
     cache = kind(config=model.config, **{"max_cache_len": room} if is_static else {})
+    shape = 2, cli.batch, model.config.num_key_value_heads, at, model.config.head_dim
+    for i in range(cli.layers):
+        for x in cache.update(*torch.randn(shape, dtype=model.dtype, device=cli.device), i):
+            if not is_static:  # which spares a first graph of fixed sizes
+                torch._dynamo.maybe_mark_dynamic(x, 2)
 
-    def step(forward: Any, start: int, stop: int) -> tuple[float, torch.Tensor]:
-        positions = torch.arange(start, stop, device=cli.device).repeat(cli.batch, 1)
-        given = {keyword or "past_key_values": cache, "position_ids": positions}
+    def step(forward: Any, at: int, cache: Any = cache) -> tuple[float, Tensor]:
         if is_static:  # `generate` makes this mask before it calls the compiled model
-            live = torch.arange(room, device=cli.device) <= positions[..., None]
-            given["attention_mask"] = live[:, None]
+            mask = (torch.arange(room, device=cli.device) <= at).repeat(cli.batch, 1, 1, 1)
         else:
-            given["attention_mask"] = mask[:, :stop].clone()
-            torch._dynamo.maybe_mark_dynamic(given["attention_mask"], 1)
-        new = tokens[:, start:stop].clone(memory_format=torch.contiguous_format)
+            mask = tokens.new_ones(cli.batch, at + 1)
+            torch._dynamo.maybe_mark_dynamic(mask, 1)
+        new = tokens[:, at : at + 1].clone(memory_format=torch.contiguous_format)
+        given = {"attention_mask": mask, "position_ids": torch.full_like(new, at)}
+        given["cache" if is_renamed else "past_key_values"] = cache
         torch.get_device_module(cli.device).synchronize()
         began = time.perf_counter()
-        logits = forward(new, **given, logits_to_keep=1).logits
+        logits = forward(new, **given).logits
         torch.get_device_module(cli.device).synchronize()
         return time.perf_counter() - began, logits.float().clone()
 
-    at = cli.context
-    step(model.forward, 0, at)
-    for layer in [] if is_static else cache.layers:  # which spares a first graph of fixed sizes
-        for tensor in (layer.keys, layer.values):
-            torch._dynamo.maybe_mark_dynamic(tensor, 2)
-    want = model(tokens[:, : at + 1], use_cache=False, logits_to_keep=1).logits.float()
+    want = step(model.forward, at, copy.deepcopy(cache))[1]
     began = time.perf_counter()
     if backend == "paged":
         import compile_paged  # noqa: F401  (registers the backend when run from a checkout)
     mode = "reduce-overhead" if is_static and cli.device == "cuda" else None
     compiled = torch.compile(model.forward, backend=backend, mode=mode)
-    got = step(compiled, at, at + 1)[1]
+    got = step(compiled, at)[1]
     result = {"start_s": time.perf_counter() - began}
     result["error"] = float((got - want).norm() / want.norm())
-    steps = (step(compiled, i, i + 1)[0] for i in range(at + 1, room))
-    if backend == "paged":  # before a CUDA graph hides the ops
-        result["fused"] = fused_ops(lambda: next(steps))
-    for _ in range(3):
-        next(steps)
-    medians = []
+    result["fused"] = fused_ops(lambda: step(compiled, at + 1))  # before a CUDA graph hides them
+    for i in range(2, 5):
+        step(compiled, at + i)
+    medians, at = [], at + 5
     for _ in range(ROUNDS):
+        own = cache if is_static else copy.deepcopy(cache)  # so that its lengths come again
         with filelock.FileLock(cli.lock):
-            medians.append(statistics.median(next(steps) for _ in range(cli.steps)))
-    return result | {"step_ms": min(medians) * 1e3}
+            times = [step(compiled, at + i, own)[0] for i in range(cli.steps)]
+        medians.append(statistics.median(times) * 1e3)
+        at += cli.steps * is_static
+    return result | {"first_round_ms": medians[0], "step_ms": min(medians[1:])}
 
 
 def flash_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: None, **given: Any) -> Any:

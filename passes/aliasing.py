@@ -146,7 +146,7 @@ class Guard:
         self._watched = _strided(inputs) if written else []
         if len(self._watched) > 32:  # a model: its weights are many, and none lies in a cache
             shared = set().union(*_sharing(inputs, self._watched, written), written)
-            is_weight = [isinstance(x, torch.nn.Parameter) for x in inputs]
+            is_weight = [isinstance(x, torch.nn.Parameter) and x.ndim < 3 for x in inputs]
             self._watched = [i for i in self._watched if i in shared or not is_weight[i]]
         self.traced = self.placement(inputs)
 

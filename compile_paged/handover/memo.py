@@ -24,7 +24,7 @@ from compile_paged import compiler, handover, lowering, torch_compat
 from compile_paged.compiler import Compilation
 from compile_paged.lowering import store
 from compile_paged.options import Options
-from compile_paged.passes import trace
+from compile_paged.passes import aliasing, trace
 from compile_paged.passes.sizes import SYMBOLIC
 from compile_paged.report import notices
 from compile_paged.torch_compat import FakeTensor, OpOverload, TracingContext
@@ -92,6 +92,7 @@ class Memo:
                 for i, x in enumerate(inputs)
                 if isinstance(x, Tensor)
             ],
+            aliasing.Guard(gm, inputs, range(len(inputs))).traced,
             [_text(guard.expr) for guard in self._sizes.guards],
             self._sizes.var_to_range,
         )

@@ -98,3 +98,25 @@ def test_a_damaged_entry_is_made_again(rewrites, no_inductor, tmp_path):
     for _ in range(2):
         in_new_process(inputs())
     assert len(rewrites) == 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_views_that_overlap_otherwise_have_entries_of_their_own(rewrites, no_inductor, dynamic):
+    def fn(q, written, read, table):
+        written[table[:, 0], 1] = q
+        keys = read[table].flatten(1, 2)
+        return torch.einsum(
+            "bhn,bnhd->bhd", torch.einsum("bhd,bnhd->bhn", q, keys).softmax(-1), keys
+        )
+
+    for shift in (25, 11, 12):
+        torch.compiler.reset()
+        run = torch.compile(fn, backend="paged", dynamic=dynamic, options={"target": "reference"})
+        (q, pool, *_), table = inputs(), torch.arange(15).view(3, 5).clone()
+        pools = pool, pool.clone()
+        got, want = (
+            f(q, x[shift : shift + 15], x[9:24], table)
+            for f, x in zip((run, fn), pools, strict=True)
+        )
+        torch.testing.assert_close((got, pools[0]), (want, pools[1]), rtol=2e-4, atol=2e-4)
+    assert len(rewrites) == 3
