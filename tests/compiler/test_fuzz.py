@@ -12,6 +12,7 @@ UNCHANGED = Mix(edited=0, near_misses=0, dynamo=0)
 COUNTS = {
     "attention": 24,
     "mla": 16,
+    "joint": 16,
     "predicate": 40,
     "sequence": 40,
     "rearranged": 80,

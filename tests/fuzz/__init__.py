@@ -31,7 +31,7 @@ class Mix:
     families: tuple = FAMILY_MIX
     near_misses: float = 0.15
     edited: float = 0.7
-    dynamo: float = 0.02
+    dynamo: float = 0.01
     inductor: float = 0.0
     large: bool = False  # 16-bit, with the head sizes and lengths of real models
 

@@ -90,7 +90,7 @@ def _span(shape, strides):
 
 
 def _places(tensors, views, dice):
-    """For each tensor: a name for its storage, its strides, and its offset."""
+    """(for each tensor its storage's name, strides and offset; the least length of a storage)."""
     alike, ends, places = defaultdict(list), defaultdict(int), {}
     for i, x in tensors.items():
         alike[x.dtype, x.shape].append(i)
@@ -112,6 +112,7 @@ def _places(tensors, views, dice):
             axis = min(len(shape), 1)
             pool = torch.empty(3, *shape[:axis], len(members), *shape[axis:], device="meta")
             parts = pool[dice.randrange(3)].unbind(axis)
+            ends[key] = pool.numel()
             for i, part in zip(dice.sample(members, len(members)), parts, strict=True):
                 places[i] = key, part.stride(), part.storage_offset()
         elif views == "aliased" and shape:
@@ -122,14 +123,14 @@ def _places(tensors, views, dice):
                     strides,
                     strides[0] * dice.choice((0, 0, 1, dice.randrange(shape[0]))),
                 )
-    return places
+    return places, ends
 
 
 def place(values, call, device, exact=False):
     """(fresh arguments, the storages that they lie in). With `exact`, floats are float64."""
     tensors = {i: x for i, x in enumerate(values) if isinstance(x, torch.Tensor)}
-    places = _places(tensors, call.views, random.Random(call.placement))
-    lengths, pools, args = defaultdict(int), {}, list(values)
+    places, lengths = _places(tensors, call.views, random.Random(call.placement))
+    pools, args = {}, list(values)
     for i, (name, strides, offset) in places.items():
         lengths[name] = max(lengths[name], offset + _span(tensors[i].shape, strides))
     for i, (name, strides, offset) in places.items():

@@ -80,6 +80,25 @@ class Repeats(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class Jitter(TorchDispatchMode):
+    """Rounding errors, made at random in float64: one in each product, and one of float32's size
+    each time that a value is subtracted from, since two ops may sum it in two orders."""
+
+    def __init__(self, dtype, seed):
+        super().__init__()
+        self.step, self.dice = torch.finfo(dtype).eps, torch.Generator().manual_seed(seed)
+
+    def _moved(self, x, step):
+        return x * (1 + step * (2 * torch.rand(x.shape, generator=self.dice) - 1).double().to(x))
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name = op.overloadpacket.__name__
+        if name == "sub" and getattr(args[0], "dtype", None) == torch.float64:
+            args = self._moved(args[0], torch.finfo(torch.float32).eps), *args[1:]
+        result = op(*args, **kwargs or {})
+        return self._moved(result, self.step) if name in ("mm", "bmm") else result
+
+
 def nudged(values, seed):
     """Floats moved by a rounding error or two. What that changes, no order of summing could fix."""
     dice = torch.Generator().manual_seed(seed)

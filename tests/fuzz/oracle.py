@@ -186,6 +186,15 @@ def ranked(result, logits):
     return chosen, rest, result.get("logits")
 
 
+def _beyond_noise(triples, moved, which):
+    """Where we are over three times further from a result than small errors move it."""
+    pairs = [
+        (a[0].double(), a[which].double(), b[which].double())
+        for a, b in zip(triples, moved, strict=True)
+    ]
+    return [~((x - want).abs() <= 3 * (other - want).abs()) for x, want, other in pairs]
+
+
 def _readings(trial, got, triples):
     """Each liberty, with the elements of each output that it does not account for."""
     wrong = functools.partial(wrong_elements, dtype=trial.case.DTYPE)
@@ -202,17 +211,23 @@ def _readings(trial, got, triples):
         yield "skipping", [wrong(*triple) for triple in skipped]
         yield "skipping", unrounded(skipped)
     floats = [x for x in tensors(trial.values) if x.is_floating_point()]
-    if trial.call.values != "non-finite" or any(x.float().isinf().any() for x in floats):
+    has_infinity = any(x.float().isinf().any() for x in floats)
+    if has_infinity or trial.call.values != "non-finite":
         yield "infinity", [~(x.float().isinf() & eager.float().isnan()) for x, eager, _ in triples]
+    overflows = [e.float().isinf() & (z.double().isfinite() | has_infinity) for _, e, z in triples]
+    pairs = zip(triples, overflows, strict=True)
+    yield "infinity", [~(x.float().isnan() & overflow) for (x, _, _), overflow in pairs]
     if trial.call.values == "extreme":  # what an overflow of lengths changes is unspecified
         roomy = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
         pairs = [(a[1].double(), b[1].double()) for a, b in zip(roomy, triples, strict=True)]
         yield "lengths", [torch.isclose(a, b, 0, 0, equal_nan=True) for a, b in pairs]
     for seed in range(8):
         moved = trial.comparable(got, liberties.nudged(trial.values, seed))
-        noise = [(a[1].double() - b[1].double()).abs() for a, b in zip(moved, triples, strict=True)]
-        errors = [(x.double() - eager.double()).abs() for x, eager, _ in triples]
-        yield "conditioning", [~(e <= 3 * n) for e, n in zip(errors, noise, strict=True)]
+        yield "conditioning", _beyond_noise(triples, moved, 1)
+        if trial.call.values == "huge":
+            with liberties.Jitter(trial.case.DTYPE, seed):
+                moved = trial.comparable(got)
+            yield "conditioning", _beyond_noise(triples, moved, 2)
 
 
 def check(case, compiled, call, device):
