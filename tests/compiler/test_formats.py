@@ -108,7 +108,7 @@ def test_words_with_group_scales_and_zero_points(unpack, dtype, bits):
         return raw.view(dtype).clone(), torch.rand(groups) / 4, torch.rand(groups) * 3
 
     args = torch.randn(3, HEADS, DIM), cache(), cache(), table(), torch.tensor(LENS)
-    (match,) = check(fn, *args, kinds=["attention"], dynamic=unpack is by_a_new_axis).matches
+    (match,) = check(fn, *args, kinds=["attention"], dynamic=dtype == torch.uint32).matches
     assert len(match.spec.dots) == 1
 
 

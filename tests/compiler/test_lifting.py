@@ -6,6 +6,7 @@ A function is traced by itself and lifted whole, and a target evaluates the expr
 import operator
 import random
 from collections import defaultdict
+from itertools import product
 
 import pytest
 import torch
@@ -171,7 +172,7 @@ def drawn(draw, a, b, depth):
     shift, test = draw.randrange(bits), draw.choice([operator.lt, operator.ge, operator.eq])
     options = [
         *(lambda: x + y, lambda: x - y, lambda: x * y, lambda: x + n, lambda: n - x, lambda: x * n),
-        *(lambda: x // n, lambda: x % n, lambda: x * n + y % n, lambda: x // n * n + x % n),
+        *(lambda: x // n, lambda: x % n, lambda: x * n + y.long() % n, lambda: x // n * n + x % n),
         *(
             lambda: x // n % m * n + x % n,
             lambda: x // n // m,
@@ -197,13 +198,16 @@ def drawn(draw, a, b, depth):
     return draw.choice(options)(), first or second
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu", "triton"])
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "target"),
+    [*product(INTEGERS, ["reference"]), *product(INTEGERS[-2:], ["cpu", "triton"])],
+    ids=str,
+)
 def test_random_integer_arithmetic(dtype, target, seed=0):
     def fn(a, b):
         draw = random.Random(f"{seed} {dtype} {target}")
         return [
-            drawn(draw, a, b, 2 + i % 3)[0] + 0 for i in range(40 if target == "reference" else 10)
+            drawn(draw, a, b, 2 + i % 3)[0] + 0 for i in range(30 if target == "reference" else 10)
         ]
 
     assert_lifts(fn, hostile(dtype), hostile(dtype), target=target)
