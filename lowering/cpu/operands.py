@@ -138,7 +138,7 @@ def keyed(
     compute = "nullptr" if few and lines.fixed else f"unpack_rows<{name}>"
     twins = {p: narrow(t) * (p == "mix" or len(found) % 2 == 0) for p, t in products.items()}
     fused = [
-        f"unpack_and_{p}<{name}, {few}, HAS_TWINS && {twins[p]}>"
+        f"unpack_and_{p}<{name}, {few}, QUICK_TWINS && {twins[p]}>"
         if few and p in products
         else "nullptr"
         for p in ("dot", "mix")

@@ -152,6 +152,15 @@ def test_attention(options):
     call.check(step, 2e-5)
 
 
+@pytest.mark.parametrize("options", [{"dim": 64}, {"dim": 40, "window": 70}, {"mla": True}])
+def test_products_in_bfloat16(options):
+    """One kernel, with tiles of each height that has a loop of its own."""
+    for group in (1, 3, 8, 11, 25, 70):
+        call, step, _ = attention([0, 2, 48, 49, 333], dtype=BF16, new=2, group=group, **options)
+        dots = (dataclasses.replace(step.dots[0], q=S.cast(step.dots[0].q, BF16)),)
+        call.check(dataclasses.replace(step, dots=dots, operands=BF16, probabilities=BF16), 1e-2)
+
+
 @pytest.mark.parametrize("options", [{"dtype": BF16}, {"extras": True, "new": 5}])
 def test_long_context_is_split_and_merged(options):
     call, step, _ = attention([6000, 3], **options)

@@ -92,19 +92,36 @@ struct Attender {
     return spec.shared < 0 ? values : scorer.multipliers[spec.shared].keys;
   }
 
+  // Takes the rows that fill the matrix unit's tiles, and says how many they are.
+  i64 mix_tiles(const Panel& panel, i64 first, i64 rows, i64 count, float* state) {
+    const i64 depth = round_up(count, 2 * SIDE) / 2, whole = rows / SIDE * SIDE;
+    for (i64 j = round_up(count, 2); j < 2 * depth; j += 2)
+      __builtin_memset(panel.floats + j * panel.pitch, 0, 4 * padded);
+    Fetcher fetcher = scorer.ahead.claim(ceil_div(whole, WIDE) * padded / WIDE * depth);
+    for (i64 r = first; r < first + whole; r += WIDE)
+      for (i64 e = 0; e < padded; e += WIDE) {
+        fetcher.skip(depth);
+        (r + WIDE <= first + whole ? multiply_tiles<true> : multiply_tiles<false>)(
+            weights + r * KEYS, KEYS, panel.floats + e, 2 * panel.pitch, depth,
+            state + r * pitch + e, pitch, true);
+      }
+    return whole;
+  }
+
   void mix_panel(Panel& panel, i64 first, i64 rows, i64 count, float* state) {
 #define MIXERS(S, T) {BY_HEIGHT(mix_rows, S, T), mix_rows<TALL, FLOAT32, T>}
     static constexpr decltype(&mix_rows<1, FLOAT32, false>) kernels[2][2][5] = {
         {MIXERS(FLOAT32, false), MIXERS(BFLOAT16, false)},
-        {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, HAS_TWINS)}};
+        {MIXERS(FLOAT32, HAS_TWINS), MIXERS(BFLOAT16, QUICK_TWINS)}};
     const Storage storage = panel.storage(rows);
-    const bool paired = HAS_TWINS && spec.narrow && (rows >= MANY_LINES || storage == BFLOAT16);
+    const bool paired = HAS_TWINS && spec.narrow && (rows >= MANY_LINES || (QUICK_TWINS && storage == BFLOAT16));
     if (rows >= MANY_LINES) paired ? panel.weave(count) : panel.widen(count);
     for (i64 r = first; r < first + rows && paired; r++)
       pack_twins(weights + r * KEYS, KEYS, weights + r * KEYS);
+    const i64 done = paired && uses_amx() ? mix_tiles(panel, first, rows, count, state) : 0;
     // All the rows take one band of the values while it is in L1.
     for (i64 begin = 0; begin < spec.value.width; begin += BAND)
-      for (i64 r = 0, height; r < rows; r += height) {
+      for (i64 r = done, height; r < rows; r += height) {
         const bool tall = storage == FLOAT32 && rows - r >= TALL && rows - r != 8;
         height = tall ? TALL : least(rows - r, 4);
         kernels[paired][storage - FLOAT32][tall ? 4 : height - 1](

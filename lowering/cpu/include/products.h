@@ -3,7 +3,7 @@
 #include "simd.h"
 
 // From this many lines on, widening the keys once and multiplying matrices is the quicker way.
-constexpr i64 MANY_LINES = WIDE * 3 / 4;
+constexpr i64 MANY_LINES = HAS_AMX ? SIDE : WIDE * 3 / 4;
 constexpr i64 STRIP = BROAD * WIDE;
 constexpr i64 SLAB = 4096 / STRIP;  // this much of a strip's depth fills half of L1
 
@@ -24,6 +24,7 @@ template <class Scratch, class Body, class... Arguments>
 static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Arguments&&... arguments) {
   i64 next = 0;
   auto worker = [&] {
+    const TileShapes shapes;
     Arena sizes;
     Scratch{sizes, arguments...};
     const Memory memory(call, sizes.used);
@@ -143,7 +144,8 @@ struct Multiplier {
   bool fused(i64 lines) const { return dot->key.dot && lines <= dot->key.few; }
 
   bool uses_twins(i64 lines) const {
-    return HAS_TWINS && twins && (lines >= MANY_LINES || dot->key.storage == BFLOAT16 || fused(lines));
+    if (!HAS_TWINS || !twins) return false;
+    return lines >= MANY_LINES || (QUICK_TWINS && (dot->key.storage == BFLOAT16 || fused(lines)));
   }
 
   bool read_keys(Call& call, const Tile& tile, const char* const* origins, const Keys& wanted,
@@ -177,6 +179,17 @@ struct Multiplier {
         {&Multiplier::strip_of<1, false>, &Multiplier::strip_of<BROAD, false>},
         {&Multiplier::strip_of<1, HAS_TWINS>, &Multiplier::strip_of<BROAD, HAS_TWINS>}};
     const float* own = queries + member * stride + line * keys.pitch;
+    if (uses_amx() && uses_twins(lines)) {
+      const i64 blocks = 1 + (lines - line > WIDE), pitch = keys.pitch, depth = dot->key.width / 2;
+      Fetcher fetcher = ahead.claim(blocks * ceil_div(count, WIDE) * depth);
+      for (i64 i = 0; i < blocks * WIDE; i += WIDE)
+        for (i64 j = 0; j < count; j += WIDE) {
+          fetcher.skip(depth);
+          multiply_tiles<true>(twins + j * pitch, pitch, own + i * pitch, WIDE, depth,
+                               out + j * out_pitch + i, out_pitch, false);
+        }
+      return;
+    }
     (this->*kernels[uses_twins(lines)][lines - line > WIDE])(own, count, out, out_pitch, ahead);
   }
 
@@ -215,7 +228,7 @@ struct Multiplier {
     }
 #define BY_HEIGHT(f, S, T) f<1, S, T>, f<2, S, T>, f<3, S, T>, f<4, S, T>
     static constexpr decltype(&dot_rows<1, FLOAT32, false>) kernels[][4] = {
-        {BY_HEIGHT(dot_rows, BFLOAT16, HAS_TWINS)},
+        {BY_HEIGHT(dot_rows, BFLOAT16, QUICK_TWINS)},
         {BY_HEIGHT(dot_rows, FLOAT32, false)},
         {BY_HEIGHT(dot_rows, BFLOAT16, false)}};
     for (i64 i = 0; i < lines; i += 4)

@@ -1,7 +1,7 @@
 // The register-blocked loops that hold nearly all the time.
 #pragma once
+#include "amx.h"
 #include "lookahead.h"
-#include "vectors.h"
 
 #if LANES == 16
 #define EACH_QUAD(f) f(0), f(4), f(8), f(12)
@@ -162,6 +162,9 @@ INLINE Vec as_twins(Pair) { __builtin_trap(); }
 template <bool = false>
 INLINE Vec woven(Pair, bool = false) { __builtin_trap(); }
 #endif
+
+// Intel's vector units multiply twins more slowly than floats, so only its matrix unit gets them.
+constexpr bool QUICK_TWINS = HAS_TWINS && !HAS_AMX;
 
 // In half the room. `width` is a multiple of WIDE; `to` may be `from`.
 INLINE void pack_twins(const float* from, i64 width, float* to) {
