@@ -81,22 +81,21 @@ class Repeats(TorchDispatchMode):
 
 
 class Jitter(TorchDispatchMode):
-    """Rounding errors, made at random in float64: one in each product, and one of float32's size
-    each time that a value is subtracted from, since two ops may sum it in two orders."""
+    """Gives each product a rounding error at random, and notes the largest that is finite."""
 
     def __init__(self, dtype, seed):
         super().__init__()
         self.step, self.dice = torch.finfo(dtype).eps, torch.Generator().manual_seed(seed)
-
-    def _moved(self, x, step):
-        return x * (1 + step * (2 * torch.rand(x.shape, generator=self.dice) - 1).double().to(x))
+        self.largest = 0.0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        name = op.overloadpacket.__name__
-        if name == "sub" and getattr(args[0], "dtype", None) == torch.float64:
-            args = self._moved(args[0], torch.finfo(torch.float32).eps), *args[1:]
         result = op(*args, **kwargs or {})
-        return self._moved(result, self.step) if name in ("mm", "bmm") else result
+        is_product = op.overloadpacket.__name__ in ("mm", "bmm", "sum")
+        if not is_product or result.dtype != torch.float64 or not result.numel():
+            return result
+        self.largest = max(self.largest, result.nan_to_num(0, 0, 0).abs().max().item())
+        errors = 2 * torch.rand(result.shape, generator=self.dice).to(result) - 1
+        return result.mul_(1 + self.step * errors)
 
 
 def nudged(values, seed):

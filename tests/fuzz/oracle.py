@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import linecache
+import math
 import re
 import traceback
 import types
@@ -225,9 +226,13 @@ def _readings(trial, got, triples):
         moved = trial.comparable(got, liberties.nudged(trial.values, seed))
         yield "conditioning", _beyond_noise(triples, moved, 1)
         if trial.call.values == "huge":
-            with liberties.Jitter(trial.case.DTYPE, seed):
+            with liberties.Jitter(trial.case.DTYPE, seed) as jitter:
                 moved = trial.comparable(got)
             yield "conditioning", _beyond_noise(triples, moved, 2)
+    if trial.call.values == "huge":  # a score summed in two orders, by two ops, is exponentiated
+        slack = math.expm1(min(2 * torch.finfo(torch.float32).eps * jitter.largest, 88))
+        pairs = [(x.double(), eager.double()) for x, eager, _ in triples]
+        yield "order", [~torch.isclose(x, eager, slack, 0) for x, eager in pairs]
 
 
 def check(case, compiled, call, device):
