@@ -7,6 +7,7 @@ import pytest
 import torch
 from fuzz import FAMILIES, Mix, campaign, compose, data, oracle
 from fuzz.__main__ import main
+from fuzz.writer import Writer
 
 UNCHANGED = Mix(edited=0, near_misses=0, dynamo=0)
 COUNTS = {
@@ -32,8 +33,23 @@ def test_unchanged_programs_fuse_and_match_eager(family):
     assert_right(COUNTS.get(family, 8), replace(UNCHANGED, families=(family,)))
 
 
-def test_changed_programs_match_eager():
-    assert_right(120, Mix(edited=0.8, near_misses=0.2, dynamo=0))
+@pytest.mark.parametrize("family", ["attention", "indexer", "sparse", "write", "block_copy"])
+def test_each_near_miss_of_the_plainest_program_matches_eager(family):
+    def written(site=None):
+        fixed = {"family": family, "route": "recorded", "dtype": "float32"}
+        w = Writer(lambda options: options[0], fixed | {"large": False, "dynamic": False}, site)
+        FAMILIES[family](w)
+        return w
+
+    sources = [written(site).program().source for site in written().sites]
+    verdicts = {source: oracle.judge(source, oracle.Setting()) for source in sources}
+    for source, verdict in verdicts.items():
+        assert verdict.label in ("ok", "invalid"), f"{verdict}\n{source}"
+    assert sum(verdict.label == "ok" for verdict in verdicts.values()) > 0.7 * len(verdicts)
+
+
+def test_edited_programs_match_eager():
+    assert_right(100, Mix(edited=1, dynamo=0))
 
 
 def test_later_calls_through_dynamo_match_eager():

@@ -34,11 +34,12 @@ class Skipping(TorchDispatchMode):
     """A masked slot is skipped: its zero weight hides NaN and infinity, and a fill stays.
 
     With `pointwise`, any factor of zero may be such a weight, and not only a matrix product's.
+    With `given`, the shift may be another softmax's, which leaves an empty row with no weight.
     """
 
-    def __init__(self, pointwise):
+    def __init__(self, pointwise, given):
         super().__init__()
-        self.pointwise = pointwise
+        self.pointwise, self.given = pointwise, given
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
@@ -56,6 +57,8 @@ class Skipping(TorchDispatchMode):
             result.masked_fill_(result.isnan() & (a == 0), 0)
         elif name in ("mul", "mul_") and self.pointwise:
             result.masked_fill_(result.isnan() & ((a == 0) | (b == 0)), 0)
+        elif name == "sub" and self.given and isinstance(a, torch.Tensor):
+            result.masked_fill_(a == -inf, -inf)
         elif name in ("add", "add_"):
             result.copy_(torch.where((b <= SKIPPABLE) & ~(a < BEST), b, result))
         return result
@@ -77,6 +80,17 @@ class Repeats(TorchDispatchMode):
                 add = counts.index_add if name == "index_copy" else counts.scatter_add
                 counts = add(*args[1:3], ones)
             self.found |= bool((counts > 1).any())
+        return op(*args, **kwargs or {})
+
+
+class InfiniteScores(TorchDispatchMode):
+    """Notes whether infinity is exponentiated, after which a sum may be NaN and not infinite."""
+
+    found = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.overloadpacket.__name__ in ("exp", "exp2"):
+            self.found |= bool((args[0] == inf).any())
         return op(*args, **kwargs or {})
 
 

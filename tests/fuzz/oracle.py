@@ -206,8 +206,8 @@ def _readings(trial, got, triples):
     yield "rounding", unrounded(triples)
     if trial.call.values == "huge":
         yield "rounding", [_wrong_among_huge(*triple, trial.case.DTYPE) for triple in triples]
-    for pointwise in (False, True):
-        with sdpa_kernel(SDPBackend.MATH), liberties.Skipping(pointwise):
+    for ways in ((False, False), (True, False), *[(True, True)] * trial.case.EDITED):
+        with sdpa_kernel(SDPBackend.MATH), liberties.Skipping(*ways):
             skipped = trial.comparable(got)
         yield "skipping", [wrong(*triple) for triple in skipped]
         yield "skipping", unrounded(skipped)
@@ -218,6 +218,10 @@ def _readings(trial, got, triples):
     overflows = [e.float().isinf() & (z.double().isfinite() | has_infinity) for _, e, z in triples]
     pairs = zip(triples, overflows, strict=True)
     yield "infinity", [~(x.float().isnan() & overflow) for (x, _, _), overflow in pairs]
+    with liberties.InfiniteScores() as scores:
+        trial.eager()
+    if scores.found:
+        yield "infinity", [~x.float().isnan() for x, _, _ in triples]
     if trial.call.values == "extreme":  # what an overflow of lengths changes is unspecified
         roomy = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
         pairs = [(a[1].double(), b[1].double()) for a, b in zip(roomy, triples, strict=True)]
