@@ -16,7 +16,8 @@ from compile_paged.compiler import Compilation
 from compile_paged.ir.spec import KINDS
 from compile_paged.options import Options, parse
 from compile_paged.report import breaks, findings, isolation
-from compile_paged.report.records import Report
+from compile_paged.report.loops import function_of
+from compile_paged.report.records import Report, grouped
 from compile_paged.torch_compat import uncompiled
 
 
@@ -49,7 +50,9 @@ def collecting(fuses_whole: Callable[[], bool] = bool) -> Iterator[Report]:
                 report.misses[i] = dataclasses.replace(miss, advice=stops[miss.source].advice)
         report.matches[:] = map(findings.as_it_ran, report.matches)
         report.graph_breaks += [stop.record() for stop in stops.values()]
-        report.misses += [stop.hidden() for stop in stops.values() if stop.hides]
+        hiding = (stop for stop in stops.values() if stop.hides)
+        by_function = grouped(hiding, lambda stop: function_of(stop.source))
+        report.misses += [first.hidden() for first, *_ in by_function]
 
 
 def _fuses_whole(

@@ -255,6 +255,12 @@ def ending_break(gm: GraphModule) -> tuple[str, str] | None:
     return why.reason, f"{why.user_stack[-1].filename}:{why.user_stack[-1].lineno}"
 
 
+def current_compiler() -> Any:
+    """Dynamo's wrapper of the backend that it traces for. Each `torch.compile` has its own."""
+    frame = getattr(tls, "current_tx", None)
+    return frame and frame.output.compiler_fn
+
+
 def on_graph_break(backend: str, notify: Callable[[str, str, Any, Any], None]) -> None:
     """From now on, tell of each graph break under a backend, whether or not the log is on.
 
@@ -265,12 +271,11 @@ def on_graph_break(backend: str, notify: Callable[[str, str, Any, Any], None]) -
 
     def debug(text: str, *args: Any, **how: Any) -> None:
         log(text, *args, **{"stacklevel": 2} | how)
-        frame: Any = getattr(tls, "current_tx", None)
-        compiler = frame and frame.output.compiler_fn
-        if getattr(compiler, "__name__", None) != backend:
+        if getattr(compiler := current_compiler(), "__name__", None) != backend:
             return
         pattern = r"in user code at (.*?:\d+)\nGraph Break Reason: (.*)"
         if logged := re.search(pattern, text % args if args else text, re.DOTALL):
-            notify(logged[2], logged[1], frame.f_locals, compiler.kwargs.get("options"))
+            options = getattr(compiler, "kwargs", {}).get("options")
+            notify(logged[2], logged[1], tls.current_tx.f_locals, options)
 
     graph_break_log.debug = debug  # type: ignore[assignment, method-assign]

@@ -9,6 +9,7 @@ import ast
 import contextlib
 import inspect
 import linecache
+import math
 import re
 import textwrap
 import tokenize
@@ -26,19 +27,23 @@ _WHOLE_ATTENTIONS = {"scaled_dot_product_attention", "flex_attention"}
 _PRODUCTS = {"matmul", "mm", "bmm", "baddbmm", "einsum", "mv", "sum"}
 _HELPER = re.compile(r"attention|attend|attn|sdpa")
 _INDEX_NAME = re.compile(r"table|slot|len|block|page|ind|pos|item|tolist")
+_HALF = re.compile(r"\[((?::, )*)[01]\]")
 _INDICES = (torch.int32, torch.int64)
 
 
 class Eager:
     def __init__(self, body: ast.AST, loop: ast.AST | None, variables: Mapping[str, Any]) -> None:
         self.body, self.loop = body, loop
-        self.tensors = dict(self._tensors(variables))
+        self.values = dict(self._values(variables))
+        self.tensors = {n: x for n, x in self.values.items() if isinstance(x, Tensor)}
         self.data = {n: x for n, x in self.tensors.items() if _holds_rows(x)}
         self.bindings = list(self._bindings())
+        self._halves()
         calls = [ast.unparse(call.func).rpartition(".")[2] for call in self._all(ast.Call)]
         products = len(self._all(ast.MatMult)) + sum(call in _PRODUCTS for call in calls)
         is_spelled_out = products > 1 and not {"softmax", "exp", "exp2"}.isdisjoint(calls)
         self.attends = is_spelled_out or not _WHOLE_ATTENTIONS.isdisjoint(calls)
+        self.ranks = products > 0 and "topk" in calls
         self.calls_helper = any(map(_HELPER.search, calls))
         self.lookups = list(filter(self._is_lookup, self._all(ast.Subscript)))
 
@@ -59,7 +64,12 @@ class Eager:
         is_cached = reads or any(map(self._is_named, self._names(self.body)))
         if (self.attends and is_cached) or (self.calls_helper and reads):
             return "attention"
-        return "cache_gather" if reads else "cache_write" * bool(self.lookups)
+        if reads and self.ranks:
+            return "indexer"
+        written = {ast.dump(_root(x)) for x in self.lookups if x not in reads}
+        if written & {ast.dump(_root(x)) for x in reads}:
+            return "block_copy"
+        return "cache_write" if written else "cache_gather" * bool(reads)
 
     def _all(self, kind: Any, inside: ast.AST | None = None) -> list[Any]:
         return [node for node in ast.walk(inside or self.body) if isinstance(node, kind)]
@@ -68,7 +78,9 @@ class Eager:
         return list(map(ast.unparse, self._all(ast.Name | ast.Attribute, node)))
 
     def _is_named(self, name: str) -> bool:
-        return is_cache_name(name) and (name in self.data or name not in self.tensors)
+        """Whether it is called a cache, and may hold rows for all that is known of it."""
+        may_be = name in self.data or isinstance(self.values.get(name, []), list | tuple)
+        return may_be and is_cache_name(name.rpartition(".")[2])
 
     def _is_lookup(self, x: ast.Subscript) -> bool:
         """Whether it indexes a cache by a table, a slot or a length."""
@@ -80,28 +92,29 @@ class Eager:
             return True
         same = (y for y in self._all(ast.Subscript) if ast.dump(y.slice) == ast.dump(x.slice))
         is_shared = len({ast.dump(_root(y)) for y in same} - {ast.dump(_root(x))}) > 1  # q, k, v
-        least = 3 if self.attends else 4
+        first = x.slice.elts[0] if isinstance(x.slice, ast.Tuple) else x.slice
+        is_listed = not self.tensors.keys().isdisjoint(self._sources(first))
+        least = 3 if self.attends or self.ranks else 4 if is_listed else math.inf
         most = max((t.numel() for t in self.data.values()), default=0)
         sizes = (self.data[n] for n in bases if n in self.data)
         return not is_shared and any(t.ndim >= least and t.numel() == most for t in sizes)
 
     def batched(self) -> str:
         """For a loop over requests, advice in the function's own names."""
-        own = {
-            n
-            for target in self._all(ast.For | ast.comprehension, self.loop)
-            for n in self._names(target.target)
-        }
-        inside = self._all(ast.Subscript, self.loop) if self.loop else []
+        loops = self._all(ast.For | ast.comprehension, self.loop) if self.loop else []
+        own = {name for loop in loops for name in self._names(loop.target)}
+        own |= set(self._names(self.loop.test)) if isinstance(self.loop, ast.While) else set()
+        inside = self._all(ast.Subscript, self.loop) if own else []
         each = [x for x in self.lookups if x in inside and own & {*self._sources(x.slice)}]
         if not each:
             return ""
-        if not (self.attends or self.calls_helper) and any(
-            isinstance(x.ctx, ast.Store)
-            for x in each
-            if self._is_named(ast.unparse(_root(x))) or len(each) == 1
-        ):
-            cache = ast.unparse(_root(next(x for x in each if isinstance(x.ctx, ast.Store))))
+        kind = self.kind()
+        cache = ast.unparse(
+            _root(min(each, key=lambda x: isinstance(x.ctx, ast.Load) == (kind == "cache_write")))
+        )
+        if kind == "block_copy":
+            return f"copy all blocks at once, with index tensors: `{cache}[new] = {cache}[old]`"
+        if kind == "cache_write":
             return (
                 f"write all tokens at once: `{cache}[slots // page, slots % page] = new`, or with "
                 "`compile_paged.functional.write_kv_cache`, which skips negative slots"
@@ -114,15 +127,16 @@ class Eager:
         table += "".join(f"[{n}]" for n in list(rows)[:1])
         most = max(map(len, data.values()), default=0)
         pools = [n for n, x in data.items() if len(x) == most]
-        if tables and lens in lists and (call := self._call(data, pools, table, lens, lists)):
+        pools.sort(key=lambda name: name.rpartition(".")[2].lower().startswith("v"))
+        fits = tables and lens in lists and kind != "indexer"
+        if fits and (call := self._call(data, pools, table, lens, lists)):
             return (
                 "attend for all requests at once, with `from compile_paged import functional as "
                 f"paged` and your own scale, window and cap: `paged.{call}`"
             )
-        keys = ast.unparse(_root(next((x for x in each if isinstance(x.ctx, ast.Load)), each[0])))
-        keys += f"[{table}].flatten(1, 2)" * bool(tables or not tensors)
+        keys = cache + f"[{table}].flatten(1, 2)" * bool(tables or not tensors)
         return (
-            f"attend for all requests at once: score all `n` keys of `{keys}`, "
+            f"take all requests at once: score all `n` keys of `{keys}`, "
             f"and fill with -inf where `torch.arange(n) >= {lens}[:, None]`"
         )
 
@@ -166,13 +180,16 @@ class Eager:
         heads = q.shape[1] if q.ndim == 3 or q.shape[2] == 1 else q.shape[2]
         return heads % pool.shape[2] != 0
 
-    def _tensors(self, variables: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
-        yield from ((n, x) for n, x in variables.items() if isinstance(x, Tensor))
+    def _values(self, variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """The arguments and their attributes, but for those that the function assigns anew."""
+        assigned = {x.id for x in self._all(ast.Name) if isinstance(x.ctx, ast.Store)}
+        for name, x in variables.items():
+            if isinstance(x, Tensor) or name not in assigned:
+                yield name, x
         for node in self._all(ast.Attribute):
-            if isinstance(node.value, ast.Name) and node.value.id in variables:
-                x = getattr(variables[node.value.id], node.attr, None)
-                if isinstance(x, Tensor) and not isinstance(variables[node.value.id], Tensor):
-                    yield ast.unparse(node), x
+            owner = variables.get(ast.unparse(node.value))
+            if not isinstance(owner, Tensor | None) and hasattr(owner, node.attr):
+                yield ast.unparse(node), getattr(owner, node.attr)
 
     def _sources(self, node: ast.AST, through: bool = True) -> list[str]:
         """The names from which an expression is computed, the nearest first.
@@ -195,8 +212,21 @@ class Eager:
                 is_count = isinstance(value, ast.Call) and ast.unparse(value.func) == "range"
                 yield from [(target.id, value)] * (not is_count)
             elif isinstance(target, ast.Tuple):
-                parts = value.args if isinstance(value, ast.Call) else getattr(value, "elts", [])
+                parts = getattr(value, "elts", [value] * len(target.elts))
+                if isinstance(value, ast.Call) and ast.unparse(value.func) in ("zip", "enumerate"):
+                    parts = value.args
                 pending += zip(reversed(target.elts), reversed(parts), strict=False)
+
+    def _halves(self) -> None:
+        """After `keys = cache[0]` and its like, know the halves in the place of the whole."""
+        whole = dict(self.data)
+        for name, value in sorted(self.bindings, key=lambda pair: ast.unparse(pair[1])):
+            parent = ast.unparse(value.value) if isinstance(value, ast.Subscript) else ""
+            if parent in whole and (
+                cut := _HALF.fullmatch(ast.unparse(value).removeprefix(parent))
+            ):
+                self.data.pop(parent, None)
+                self.data[name] = whole[parent].select(cut[1].count(":"), 0)
 
     def _lengths(self, lists: Mapping[str, Tensor]) -> Iterator[str]:
         """What ends a slice that starts at zero, or else the only list of integers."""
@@ -226,6 +256,12 @@ def _root(x: ast.AST) -> ast.AST:
 
 def _end(x: ast.stmt | ast.expr) -> int:
     return x.end_lineno or x.lineno
+
+
+def function_of(source: str) -> tuple[str, int]:
+    """The file, and the line before the function around a line of it."""
+    file, line = place(source)
+    return file, line - _function_at(file, line)[1]
 
 
 def _function_at(file: str, line: int) -> tuple[ast.AST, int]:

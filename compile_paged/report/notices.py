@@ -10,10 +10,11 @@ from compile_paged.passes.decline import source_of
 from compile_paged.report import findings, misses
 from compile_paged.report.outcome import Outcome
 from compile_paged.report.records import Miss, short
-from compile_paged.torch_compat import trace_log
+from compile_paged.torch_compat import current_compiler, trace_log
 
 log = logging.getLogger("compile_paged")
-_warned: set[str] = set()
+_LEFT = "backend 'paged' left"
+_warned: set[object] = set()
 
 
 def of_misses(missed: list[Miss]) -> str:
@@ -21,7 +22,7 @@ def of_misses(missed: list[Miss]) -> str:
     what = "a whole graph" if first.kind == "graph" else first.kind
     why = ", since it needs gradients: call it under torch.no_grad()"
     return (
-        f"backend 'paged' left {what} unfused at {short(first.source)}"
+        f"{_LEFT} {what} unfused at {short(first.source)}"
         f"{why * ('no_grad' in first.advice)}; compile_paged.explain gives reasons and advice"
     )
 
@@ -41,9 +42,13 @@ def warnings_of(done: Outcome) -> list[str]:
 
 
 def warn(line: str) -> None:
-    if line not in _warned:
-        _warned.add(line)
+    """Each line comes once. A compiled function gets one on misses, whatever its graphs."""
+    keys: set[object] = {line}
+    if line.startswith(_LEFT) and (compiler := current_compiler()):
+        keys.add((compiler, "no_grad" in line))
+    if _warned.isdisjoint(keys):
         warnings.warn(line, stacklevel=1)
+    _warned.update(keys)
 
 
 def forget() -> None:

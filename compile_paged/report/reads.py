@@ -18,7 +18,8 @@ from compile_paged.torch_compat import source_name
 RANKINGS = {"topk", "sort", "argsort", "argmax"}
 _CACHE = re.compile(r"cache(?!d)|pool(?![ei])|pages|past_?k|(k|key|v|value)_past|past_v\b")
 _OTHER = re.compile(
-    r"table|len|pos|ids|ind|num_|size|scale|mask|cos|sin\b|sin_|rope|rot|freq|state"
+    r"table|len(s|gth|\b)|pos|ids|indic|indptr|num_|use_|size|scale|mask|state"
+    r"|cos|sin[_'\]]|sin$|rope|rotar|freq"
 )
 
 

@@ -160,9 +160,41 @@ def writes_by_token(q, k_cache, v_cache, table, lens):
             k_cache[table[i, lens[i] // 16], lens[i] % 16] = q[i, :, 0]
 
 
+def by_halves(q, kv, table, lens):
+    keys, values, results = kv[:, 0], kv[:, 1], []
+    for i in range(len(q)):
+        rows = [(table[i, j // 16], j % 16) for j in range(lens[i])]
+        k, v = (torch.stack([half[row] for row in rows], 1) for half in (keys, values))
+        results.append((q[i, :, None] @ k.mT).softmax(-1) @ v)
+    return torch.stack(results)
+
+
+def copies_by_block(q, k_cache, v_cache, table, lens):
+    for old, new in table[:, :2]:
+        if old != new:  # here
+            k_cache[new] = k_cache[old]
+
+
+def ranks_by_request(q, k_cache, v_cache, table, lens):
+    best = []
+    for i in range(len(q)):
+        if lens[i] > 0:  # here
+            keys = k_cache[table[i], :, 0].flatten(0, 1)[: lens[i]]
+            best.append((q[i, :, 0] @ keys.T).relu().sum(0).topk(4).indices)
+    return torch.stack(best)
+
+
+def test_a_stacked_cache_is_named_by_its_halves():
+    q, k_cache, v_cache, *rest = decode_inputs()
+    (miss,) = explain(by_halves, q, torch.stack([k_cache, v_cache], 1), *rest).misses
+    assert "paged_attention(q, paged.KVCache(keys, values), table, lens)" in miss.advice
+
+
 @pytest.mark.parametrize(
     "fn, kind, advice",
     [
+        (copies_by_block, "block_copy", "`k_cache[new] = k_cache[old]`"),
+        (ranks_by_request, "indexer", "score all `n` keys of `k_cache[table]"),
         (short_names, "attention", "paged.KVCache(b, c), d, e)"),
         (checks_first, "attention", "outside the compiled function"),
         (writes_by_token, "cache_write", "`k_cache[slots // page, slots % page] = new`"),

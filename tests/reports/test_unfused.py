@@ -365,6 +365,15 @@ def test_misses_are_one_warning_of_one_line(no_inductor):
     assert not warned(attend, batch())
 
 
+def test_misses_in_several_graphs_are_one_warning(no_inductor):
+    def twice(q, *rest):
+        q = sorted_scores(q, *rest)
+        print(end="")
+        return distances(q, *rest)
+
+    assert len(warned(twice, batch())) == 1
+
+
 def test_the_warning_about_gradients_names_no_grad(no_inductor):
     q, *rest = batch()
     (line,) = warned(attend, (q.requires_grad_(), *rest))
