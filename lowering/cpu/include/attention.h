@@ -191,13 +191,15 @@ EXPORT void skeleton(Call& call, const Attention& spec) {
   i64 fetched = 1;
   for (i64 i = 0; i < tiled.sources.count; i++) fetched += KEYS * tiled.sources.each[i].bytes;
   List<Task> tasks;
-  i64 group = 1, waiting = 0;
+  i64 group = 1, waiting = 0, left = pairs;
   for (const Span& span : spans) {
     const i64 rows = span.tile.rows, length = span.hi - span.lo;
     i64 together = least(least(tiled.siblings, TASK_ROWS / height), TASK_BYTES / fetched);
     together = most(1, least(together, share / (rows * least(length + 1, SHORTEST_SPLIT))));
     group = most(group, together);
-    const i64 stretch = most(SHORTEST_SPLIT, share / (rows * together));
+    // A task may be long while enough comes after it to even out the threads.
+    left -= rows * (length + 1) * tiled.siblings;
+    const i64 stretch = most(SHORTEST_SPLIT, most(share, left / (2 * threads)) / (rows * together));
     const i64 step = round_up(ceil_div(length + 1, ceil_div(length + 1, stretch)), KEYS);
     const i64 splits = most(1, ceil_div(length, step));
     for (i64 member = 0; member < tiled.siblings; member += together)

@@ -37,10 +37,10 @@ __attribute__((cold, noinline)) static void fail(Call& call, Fault fault, i64 va
     call.value = value, call.size = size;
 }
 
-// Zeroed memory that starts on a cache line and lasts as long as its scope.
+// Memory that starts on a cache line and lasts as long as its scope.
 struct Memory {
   void* block;
-  Memory(Call& call, i64 bytes) : block(__builtin_calloc(bytes + 64, 1)) {
+  Memory(Call& call, i64 bytes) : block(__builtin_malloc(bytes + 64)) {
     if (!block) fail(call, NO_MEMORY, bytes, 0);
   }
   Memory(const Memory&) = delete;

@@ -28,7 +28,8 @@ static void for_each_task(Call& call, i64 threads, i64 tasks, Body body, Argumen
     Arena sizes;
     Scratch{sizes, arguments...};
     const Memory memory(call, sizes.used);
-    Arena arena{memory.as<char>()};
+    if (failed(call)) return;
+    Arena arena{(char*)__builtin_memset(memory.as<char>(), 0, sizes.used)};
     Scratch scratch{arena, arguments...};
     for (i64 task; !failed(call) && (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < tasks;)
       body(scratch, task);
@@ -151,7 +152,9 @@ struct Multiplier {
   bool read_keys(Call& call, const Tile& tile, const char* const* origins, const Keys& wanted,
                  i64 lines) {
     if (!keys.read(call, tile, origins, wanted)) return false;
-    if (lines >= MANY_LINES) uses_twins(lines) ? keys.pair_up(wanted.count, twins) : keys.widen(wanted.count);
+    if (lines < MANY_LINES) return true;
+    if (!uses_twins(lines)) keys.widen(wanted.count);
+    else if (dot->key.storage != BFLOAT16 || uses_amx()) keys.pair_up(wanted.count, twins);
     return true;
   }
 
@@ -201,18 +204,19 @@ struct Multiplier {
     const i64 blocks = tall / TALL + ceil_div(count - tall, 4);
     Fetcher fetcher = ahead.claim(blocks * PAIRS * ceil_div(depth, 2) << TWINS);
     for (i64 first = 0; first < most(depth, 1); first += SLAB) {
-      const float* rows = (TWINS ? twins : keys.floats) + first;
+      i64 j = 0;
+      const auto key = [&](int i) {
+        const bool paired = TWINS && dot->key.storage != BFLOAT16;
+        return (paired ? twins + (j + i) * pitch : (const float*)keys.row[j + i]) + first;
+      };
       const auto query = [=](i64 d, int pair) {
         return load_pair<FLOAT32>(own + pair * WIDE * pitch, (first + d) * WIDE);
       };
       const i64 deep = least(SLAB, depth - first);
-      i64 j = 0;
       for (; j < tall; j += TALL)
-        multiply_block<TALL, PAIRS, TWINS, false>(rows + j * pitch, pitch, query, deep,
-                                                  out + j * out_pitch, out_pitch, first, fetcher);
+        multiply_block<TALL, PAIRS, TWINS, false>(key, query, deep, out + j * out_pitch, out_pitch, first, fetcher);
       for (; j < count; j += 4)
-        multiply_block<4, PAIRS, TWINS, false>(rows + j * pitch, pitch, query, deep,
-                                               out + j * out_pitch, out_pitch, first, fetcher);
+        multiply_block<4, PAIRS, TWINS, false>(key, query, deep, out + j * out_pitch, out_pitch, first, fetcher);
     }
   }
 

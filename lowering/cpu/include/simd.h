@@ -186,12 +186,13 @@ INLINE Vec add_product(Vec sum, Vec a, Vec b) {
   return TWINS ? add_twin_products(sum, a, b) : sum + a * b;
 }
 
-// c[i][:PAIRS * WIDE] = sum over k of a[i][k] * b(k, pair), for ROWS rows; with `add`, on top of what
+// c[i][:PAIRS * WIDE] = sum over k of a(i)[k] * b(k, pair), for ROWS rows; with `add`, on top of what
 // is there. Ticks once for each pair and every two of `depth`, or twice if that counts TWINS: as it
 // goes if PACED, and else beforehand.
-template <int ROWS, int PAIRS, bool TWINS, bool PACED, class B>
-INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c, i64 c_pitch,
-                           bool add, Fetcher& fetcher) {
+template <int ROWS, int PAIRS, bool TWINS, bool PACED, class A, class B>
+INLINE void multiply_block(A a, B b, i64 depth, float* c, i64 c_pitch, bool add, Fetcher& fetcher) {
+  const float* rows[ROWS];
+  UNROLL for (int i = 0; i < ROWS; i++) rows[i] = a(i);
   if (!PACED) fetcher.skip(ceil_div(depth, 2) * PAIRS << TWINS);
   Vec sums[ROWS][2 * PAIRS];
   UNROLL for (int i = 0; i < ROWS; i++)
@@ -206,7 +207,7 @@ INLINE void multiply_block(const float* a, i64 a_pitch, B b, i64 depth, float* c
       Pair row[PAIRS];
       UNROLL for (int p = 0; p < PAIRS; p++) row[p] = in_registers(b(k + half, p));
       UNROLL for (int i = 0; i < ROWS; i++) {
-        const Vec x = (Vec)(load<u32>(a + i * a_pitch + k + half) + Bits{});
+        const Vec x = (Vec)(load<u32>(rows[i] + k + half) + Bits{});
         UNROLL for (int p = 0; p < PAIRS; p++) {
           sums[i][2 * p] = add_product<TWINS>(sums[i][2 * p], x, row[p].a);
           sums[i][2 * p + 1] = add_product<TWINS>(sums[i][2 * p + 1], x, row[p].b);
@@ -277,10 +278,10 @@ static void mix_rows(const float* p, const void* const* values, i64 count, i64 b
       const i64 at = e + pair * WIDE;
       return TWINS ? load_twins<S>(row[0], row[1], at) : load_pair<S>(row[0], at);
     };
-    const float* own = p + first / STEP;
+    const auto own = [=](int i) { return p + i * KEYS + first / STEP; };
     for (; e + (BROAD - 1) * WIDE < end; e += BROAD * WIDE)
-      multiply_block<ROWS, BROAD, TWINS, PACED>(own, KEYS, value, depth, mixed + e, pitch, true, fetcher);
+      multiply_block<ROWS, BROAD, TWINS, PACED>(own, value, depth, mixed + e, pitch, true, fetcher);
     if (BROAD > 1 && e < end)
-      multiply_block<ROWS, 1, TWINS, PACED>(own, KEYS, value, depth, mixed + e, pitch, true, fetcher);
+      multiply_block<ROWS, 1, TWINS, PACED>(own, value, depth, mixed + e, pitch, true, fetcher);
   }
 }
