@@ -42,9 +42,14 @@ def _product(
             code.bind(spec.dot_slot(0), f"values[{i}]")
             code.assign(store)
 
+    with code.function(f"{name}_place", "i64 row, i64 column, u64& address"):
+        code.unflatten(step.rows, "row")
+        code.unflatten(store.columns, "column")
+        code.line(f"address = (u64)&{code.element(store.buffer, store.dtype, store.address)};")
+
     def struct() -> str:
         extents = f"{code.value(scalar.count(store.columns))}, {code.value(inner)}"
         dot = f"{{{weights}, {rows()}, {operands.narrow(step.operands)}}}"
-        return f"{{{dot}, {extents}, {name}}}"
+        return f"{{{dot}, {extents}, {name}, {name}_place}}"
 
     return struct

@@ -81,8 +81,12 @@ class Lookahead {
         out += size;
       }
     }
-    count = out - lines, *out = (u64)this;
-    stride = least(1 << 16, ceil_div(count << 16, most(pace, 1)));
+    end_at(out);
+  }
+
+  // Adds `n` addresses, for which there must be room.
+  void add(const u64* addresses, i64 n) {
+    end_at((u64*)__builtin_memcpy(lines + count, addresses, 8 * n) + n);
   }
 
   // For a loop that will tick `n` times.
@@ -103,6 +107,11 @@ class Lookahead {
   u64* lines;
   Stretch* stretches;
   i64 stretch_count = 0, count = 0, at = 0, stride = 0, ticks = 0, pace = 0;
+
+  void end_at(u64* end) {
+    count = end - lines, *end = (u64)this;
+    stride = least(1 << 16, ceil_div(count << 16, most(pace, 1)));
+  }
 
   void join(const Stretch& next) {
     for (i64 i = stretch_count - 1; i >= 0; i--) {

@@ -96,6 +96,7 @@ struct Product {
   Dot dot;
   i64 columns, inner;  // a call of `store` stays within one stretch of `inner` columns
   void (*store)(Call&, i64 row, i64 first, i64 count, const float* values);
+  void (*place)(Call&, i64 row, i64 column, u64& address);  // where that result is stored
 };
 
 struct Expand {

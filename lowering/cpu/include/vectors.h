@@ -108,7 +108,7 @@ INLINE Vec look_up(const float* table, Bits code) {
   Vec v;
 #if X86
   if constexpr (N == LANES) asm("vpermps %2, %1, %0" : "=v"(v) : "v"(code), "v"(load(table)));
-  else v = code & N / 2 ? look_up<N / 2>(table + N / 2, code) : look_up<N / 2>(table, code);
+  else v = (Ints)(code * (0x80000000 / (N / 2))) < 0 ? look_up<N / 2>(table + N / 2, code) : look_up<N / 2>(table, code);
 #else
   UNROLL for (int i = 0; i < LANES; i++) v[i] = table[code[i] % N];
 #endif
