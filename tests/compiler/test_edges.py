@@ -1,5 +1,7 @@
 """Edges that random programs seldom reach."""
 
+import functools
+
 import pytest
 import torch
 from fuzz.routes import recorded
@@ -58,3 +60,37 @@ def test_a_choice_is_rounded_if_either_arm_is_wide(order):
 def test_kernels_compute_in_int32_only_what_it_holds(step, kind):
     word = expr.load(expr.buffer(0, torch.int32), expr.ZERO, torch.int32)
     assert ranges.kind(algebra.add(word, step), wide=False) == kind
+
+
+def test_a_slot_that_is_named_twice_is_read_before_it_is_written():
+    def fn(cache, slots):
+        cache[slots] = cache[slots] * 2
+
+    cache, (compiled, report) = torch.ones(6, 2, 8), recorded(fn, target="cpu")
+    compiled(cache, torch.tensor([4, 1, 4]))
+    assert report.matches
+    assert cache[:, 0, 0].tolist() == [1, 2, 1, 1, 2, 1]
+
+
+@pytest.mark.parametrize("place", ["q", "k", "v", "scores", "shifted", "weights", "total", "probs"])
+def test_simple_operations_at_each_step_of_an_attention(place):
+    def attend(change, q, k, v, table):
+        def at(name, x):
+            return change(x) if name == place else x
+
+        scores = at("scores", at("q", q) @ at("k", k[table].flatten(1, 2)).mT / 16)
+        weights = at("shifted", scores - scores.amax(-1, keepdim=True)).exp()
+        probs = at("weights", weights) / at("total", weights.sum(-1, keepdim=True))
+        return at("probs", probs) @ at("v", v[table].flatten(1, 2))
+
+    args = (
+        torch.randn(2, 3, 8),
+        torch.randn(9, 4, 8),
+        torch.randn(9, 4, 8),
+        torch.randint(9, (2, 3)),
+    )
+    changes = torch.neg, torch.square, lambda x: x * 3, lambda x: x / -3, lambda x: 0.5 - x
+    for change in changes:
+        fn = functools.partial(attend, change)
+        got = recorded(fn, target="reference")[0](*args)
+        torch.testing.assert_close(got, fn(*args), rtol=1e-4, atol=1e-4)
