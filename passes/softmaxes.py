@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from compile_paged.passes import editing, memory, nodes
 
@@ -31,6 +31,7 @@ def write_out(softmax: Node) -> None:
         copies += users
     add = editing.adder(softmax)
     is_changed = any(nodes.written(u) for view in _views(copies[-1]) for u in view.users)
+    _equate_stretches(scores, copies[-1], dim)
     cuts, spare = ([], 0) if is_changed else _stretches(copies[-1], dim)
     bounds = [x for cut in cuts for x in nodes.producer(cut).all_input_nodes[1:]]
     if cuts and all(_hoist(x, softmax) for x in bounds):
@@ -129,6 +130,18 @@ def _same_cut(add: Add, scores: Node, cut: Node) -> Node:
     call = nodes.producer(cut)
     found = add(call.target, scores, *call.args[1:])
     return found if cut is call else add(cut.target, found, cut.args[1])
+
+
+def _equate_stretches(scores: Node, whole: Node, dim: int) -> None:
+    """Keys and values have sizes of their own. Where the slices of a softmax over a `cat` are as
+    long as its pieces in this call, a guard says that they always are."""
+    while nodes.is_pointwise(scores) and nodes.operands(scores):
+        scores = nodes.operands(scores)[0]
+    cuts = [x for x in nodes.readers(whole) if nodes.name(x) == "slice"]
+    if nodes.name(scores) == "cat" and nodes.value(scores).ndim == nodes.value(whole).ndim:
+        for piece, cut in zip(nodes.arguments(scores)["tensors"], cuts, strict=False):
+            if nodes.value(piece).ndim == nodes.value(cut).ndim:
+                guard_or_false(nodes.value(piece).shape[dim] == nodes.value(cut).shape[dim])
 
 
 def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | None:

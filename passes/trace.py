@@ -160,6 +160,9 @@ def module(
         node.target = _SDPA
     if needs_grad := any(node.meta.get("needs_grad") for node in graph.nodes):
         gradients.exempt(graph)
+    if any(nodes.name(node) == "_local_scalar_dense" for node in graph.nodes):
+        # `narrow` reads a host tensor without `.item()`, so Dynamo never allowed such reads.
+        TracingContext.get().fake_mode.allow_scalar_outputs = True  # type: ignore[union-attr]
     result = GraphModule(constants, graph)
     for old, new in zip(*(g.find_nodes(op="placeholder") for g in (gm.graph, graph)), strict=True):
         torch_compat.inherit_source(old, new)

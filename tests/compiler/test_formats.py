@@ -243,3 +243,16 @@ def test_narrow_at_a_length_in_a_tensor(fn, fullgraph):
     q, new, k, v = (torch.randn(2, HEADS, n, DIM) for n in (1, 1, 20, 20))
     args = q, new, k, v, torch.tensor(9)
     check(fn, *args, kinds=["attention", "cache_write"], fullgraph=fullgraph)
+
+
+@pytest.mark.filterwarnings("error:backend 'paged'")
+def test_a_length_on_the_host_may_advance_in_the_graph():
+    def append(cache, new, length):
+        cache.narrow(1, length, 2).copy_(new)
+        length.add_(2)
+
+    cache, new, length = torch.zeros(HEADS, 9, DIM), torch.randn(HEADS, 2, DIM), torch.tensor(1)
+    compiled = torch.compile(append, backend="paged")
+    for _ in range(2):
+        compiled(cache, new, length)
+    assert length == 5 and cache[:, 1:5].equal(new.repeat(1, 2, 1)) and not cache[:, 5:].any()
