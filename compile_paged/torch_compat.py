@@ -267,7 +267,7 @@ def on_graph_break(backend: str, notify: Callable[[str, str, Any, Any], None]) -
     A break in a loop leaves no graph, so the backend is never called and the log is the only
     witness. `notify` takes the reason, "file:line", the function's arguments and the options.
     """
-    log = graph_break_log.debug
+    log: Any = graph_break_log.debug
 
     def debug(text: str, *args: Any, **how: Any) -> None:
         log(text, *args, **{"stacklevel": 2} | how)

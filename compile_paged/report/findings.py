@@ -38,7 +38,7 @@ def _steps(done: Outcome, fusion: Fusion) -> Iterator[tuple[Step, str]]:
     """Each step that runs for an op, such as the scan of its mask, and the step's target."""
     assert done.plan is not None
     scans = [x for x in done.plan.calls[fusion].inputs if isinstance(x, Scratch)]
-    for call in map(done.plan.calls.__getitem__, (fusion, *scans)):
+    for call in (done.plan.calls[fusion], *(done.plan.calls[x] for x in scans)):
         yield from zip(call.program.steps, call.program.targets, strict=True)
 
 

@@ -107,12 +107,12 @@ class Sweep:
 
     def path(self, end: Node, read: Read | None, products: frozenset[Node]) -> list[Node]:
         """The computations that lead to `end` from a read or from some scores, in order."""
-        found, pending = set(), [end]
+        found, pending = set[Node](), [end]
         while pending:
             node = pending.pop()
             for x in _data(node):
                 write = self.memory.ref(x, self.memory.when(node)).write
-                for step in {x, write} & self.flows.keys() - found:
+                for step in {x, write or x} & self.flows.keys() - found:
                     flow = self.flows[step]
                     if flow.is_statistic and nodes.name(end) not in RANKINGS:
                         continue
@@ -238,8 +238,8 @@ class Sweep:
         else:
             is_cached = bool(values) or sign >= Sign.GROWN
         if is_cached:
-            pair = (self.inputs.strongest(x) if x else None for x in (keys, values))
-            self.sites.append(Site("attention", node, weights.products, *pair))
+            k, v = (self.inputs.strongest(x) if x else None for x in (keys, values))
+            self.sites.append(Site("attention", node, weights.products, k, v))
 
     def _gathered(self, flow: Flow) -> frozenset[Read]:
         reads = (r for r in flow.reads if r.node is not r.source)
