@@ -70,10 +70,9 @@ def side_by_side(specs: Sequence[S], bindings: dict[object, Expr]) -> S:
     if len(specs) == 1:
         return specs[0]
     member = var("member", const(len(specs)))
-    rolled = _roll(specs, member, bindings)
-    if isinstance(rolled, Nest):
-        return dataclasses.replace(rolled, rows=(member, *rolled.rows))
-    return dataclasses.replace(rolled, batch=(member, *rolled.batch))
+    rolled: Any = _roll(specs, member, bindings)
+    axes = "rows" if isinstance(rolled, Nest) else "batch"
+    return dataclasses.replace(rolled, **{axes: (member, *getattr(rolled, axes))})  # type: ignore[no-any-return]
 
 
 def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
