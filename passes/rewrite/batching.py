@@ -65,14 +65,15 @@ def key_sources(step: Tiled) -> tuple[Node, ...]:
     return tuple(ref.base for ref in refs(*keys))
 
 
-def side_by_side(specs: Sequence[S], bindings: dict[object, Expr]) -> S:
+def side_by_side(specs: Sequence[Any], bindings: dict[object, Expr]) -> Any:
     """Specs of one outline as one, with an axis that counts through them."""
     if len(specs) == 1:
         return specs[0]
     member = var("member", const(len(specs)))
-    rolled: Any = _roll(specs, member, bindings)
-    axes = "rows" if isinstance(rolled, Nest) else "batch"
-    return dataclasses.replace(rolled, **{axes: (member, *getattr(rolled, axes))})  # type: ignore[no-any-return]
+    rolled = _roll(specs, member, bindings)
+    if isinstance(rolled, Nest):
+        return dataclasses.replace(rolled, rows=(member, *rolled.rows))
+    return dataclasses.replace(rolled, batch=(member, *rolled.batch))
 
 
 def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
