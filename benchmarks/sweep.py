@@ -29,26 +29,31 @@ CORPUS = Path(__file__).parents[1] / "tests" / "corpus"
 checks = runpy.run_path(str(CORPUS / "run.py"))
 NOISE = 1.05  # Inductor must be this much faster for a case to count as a loss
 
-# The powers of the two factors, for requests and for context, by which each size grows.
-GROWTH = {
+# The powers of the two factors, for requests and for context, by which each size grows. The numbers
+# are those that the corpus uses for the size of a cache, and for nothing else.
+GROWTH: dict[object, tuple[int, int]] = {
     **dict.fromkeys(["batch", "requests"], (1, 0)),
-    **dict.fromkeys(["pages", "width", "capacity", "length", "keys"], (0, 1)),
-    **dict.fromkeys(["pool", "POOL", "blocks"], (1, 1)),
+    **dict.fromkeys(["pages", "width", "capacity", "length", "keys", "start", "end", 72], (0, 1)),
+    **dict.fromkeys(["pool", "POOL", "blocks", 41, 176, 700], (1, 1)),
 }
 LENGTHS = ("lens", "seq_lens", "positions")
-POOL = 41  # the pages of a cache, wherever a case does not name them
 
 
 class Enlarge(ast.NodeTransformer):
     def __init__(self, requests: int, context: int, writes: bool) -> None:
         self.requests, self.context = requests, context
-        self.growth = GROWTH | {"tokens": (1, 1)} if writes else GROWTH
+        self.growth = GROWTH | {"tokens": (1, 1), "chunk": (0, 1)} if writes else GROWTH
 
-    def visit_Call(self, node: ast.Call) -> ast.Call:
-        for part in ast.walk(node):
-            if isinstance(part, ast.Constant) and part.value == POOL:
-                part.value = POOL * self.requests * self.context
-        return node
+    def _factor(self, size: object) -> int:
+        more, longer = self.growth.get(size, (0, 0))
+        return self.requests**more * self.context**longer
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        return node if ast.unparse(node.slice) == "size" else self.generic_visit(node)
+
+    def visit_Constant(self, node: ast.Constant) -> ast.Constant:
+        is_size = type(node.value) is int
+        return ast.Constant(node.value * self._factor(node.value)) if is_size else node
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.AST]:
         target, value = node.targets[0], node.value
@@ -57,29 +62,31 @@ class Enlarge(ast.NodeTransformer):
         lines = []
         for name, given in zip(map(ast.unparse, names), values, strict=False):
             reads = {n.id for n in ast.walk(given) if isinstance(n, ast.Name)}
-            if reads - {"size"}:
+            if reads - {"size"} or getattr(given, "value", None) in GROWTH:
                 continue
             if name in LENGTHS:
                 lines += [f"{name} = [n * {self.context} for n in {name}] * {self.requests}"]
-            elif powers := self.growth.get(name):
-                lines += [f"{name} *= {self.requests ** powers[0] * self.context ** powers[1]}"]
+            elif name in self.growth:
+                lines += [f"{name} *= {self._factor(name)}"]
         return [self.generic_visit(node), *ast.parse("\n".join(lines)).body]
 
 
-def enlarged(path: Path, requests: int, context: int, device: str) -> tuple[Any, ...]:
+def enlarged(
+    path: Path, requests: int, context: int, device: str, dtype: torch.dtype
+) -> tuple[Any, ...]:
     tree = ast.parse(path.read_text())
     enlarge = Enlarge(requests, context, writes="write" in str(path.relative_to(path.parents[1])))
     namespace: dict[str, Any] = {"__name__": f"case_{path.stem}"}
     exec(compile(ast.fix_missing_locations(enlarge.visit(tree)), path, "exec"), namespace)
     torch.manual_seed(0)
-    return namespace["inputs"](2, torch.device(device), torch.bfloat16)
+    return namespace["inputs"](2, torch.device(device), dtype)
 
 
 def factors(path: Path, case: Any, requests: int, context: int) -> tuple[int, int] | None:
     """Tried in miniature on the CPU, where a bad index ends nothing."""
 
-    def elements(*scale: int) -> int:
-        args = enlarged(path, *scale, "cpu")
+    def elements(more: int, longer: int) -> int:
+        args = enlarged(path, more, longer, "cpu", torch.float32)
         case.fn(*args)
         return sum(x.numel() for x in checks["tensors"](args))
 
@@ -115,11 +122,12 @@ def race(path: Path, cli: argparse.Namespace) -> tuple[str, str]:
     if not scale:
         return "skipped", "its sizes cannot be enlarged" if case.EXPECT else "it need not fuse"
     torch.compiler.reset()
-    args = enlarged(path, *scale, cli.device)
+    dtype = getattr(torch, cli.dtype)
+    args = enlarged(path, *scale, cli.device, dtype)
     build = partial(torch.compile, case.fn, fullgraph=getattr(case, "FULLGRAPH", False))
     ours = partial(build(backend="paged", options={"target": cli.target}), *args)
     copies = copy.deepcopy(args)
-    tolerance, expected = checks["TOLERANCE"][torch.bfloat16], case.fn(*copies)
+    tolerance, expected = checks["TOLERANCE"][dtype], case.fn(*copies)
     if hasattr(case, "compare"):
         case.compare(expected, ours(), copies, args, tolerance)
     else:
@@ -141,6 +149,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("paths", nargs="*", type=Path, default=[CORPUS])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", default="bfloat16", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--target", default="auto", help="the backend's option")
     parser.add_argument("--requests", type=int, help="factor; 12 on a GPU and 2 on a CPU")
     parser.add_argument("--context", type=int, default=36, help="factor; 36 gives 4,032 tokens")
