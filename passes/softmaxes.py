@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -150,8 +151,8 @@ def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | 
         return None
     if nodes.name(x) == "cat":
         tensors = nodes.arguments(x)["tensors"]
-        is_cut = len(tensors) == len(cuts) and all(map(_same_shape, tensors, cuts))
-        return [_converted(add, y, [x]) for y in tensors] if is_cut else None
+        shapes = ([str(nodes.value(y).shape) for y in ys] for ys in (tensors, cuts))
+        return [_converted(add, y, [x]) for y in tensors] if operator.eq(*shapes) else None
     inputs = nodes.operands(x) if nodes.is_pointwise(x) and not memory.is_view(x) else []
     found = {y: parts for y in inputs if (parts := _pieces(softmax, y, cuts, dim))}
     if not found or torch.Tag.nondeterministic_seeded in x.target.tags:  # type: ignore[union-attr]
@@ -168,13 +169,6 @@ def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | 
         return add(x.target, *args, **kwargs)
 
     return list(map(piece, range(len(cuts))))
-
-
-def _same_shape(a: Node, b: Node) -> bool:
-    """A guard says so where keys and values each have a symbol for their length."""
-    first, second = nodes.value(a).shape, nodes.value(b).shape
-    pairs = zip(first, second, strict=False)
-    return len(first) == len(second) and all(guard_or_false(m == n) for m, n in pairs)
 
 
 def _by_parts(add: Add, parts: list[Node], dim: int) -> list[Node]:
@@ -250,8 +244,8 @@ def _stretches(whole: Node, dim: int) -> tuple[list[Node], int]:
     while cut := next((x for x in cuts if x not in found and starts_at(x, start)), None):
         found.append(cut)
         start = start + nodes.value(cut).shape[dim]
-    is_filled = len(found) > 1 and all(guard_or_false(nodes.value(x).shape[dim] > 0) for x in found)
+    is_filled = all(statically_known_true(nodes.value(x).shape[dim] > 0) for x in found)
     left = example.shape[dim] - start
     spare = next((n for n in range(MAX_SINKS + 1) if statically_known_true(left == n)), None)
-    is_tiled = is_filled and len(cuts) == len(found)
+    is_tiled = is_filled and len(cuts) == len(found) > 1
     return (found, spare) if is_tiled and spare is not None else ([], 0)

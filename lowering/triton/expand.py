@@ -84,7 +84,8 @@ def _project(rows: Scope, axis: Axis, step: Expand, product: Product, config: Ex
             tiles = []
             for outer, e, first in ((rows, step.row, axis), (weights, product.weight, down)):
                 scope, inner = products.across(outer, e, first, step.axis, config.depth, "depth")
-                tiles.append(products.operand(scope, e, dtype, first, inner))
+                tiles.append(printer.operand(scope, e, dtype, first, inner))
+                scope.report(tiles[-1:], first)
             pair = tiles[0], f"tl.trans({tiles[1]})"
             source.emit(f"total = {products.multiply([pair], config.tf32, 'total')}")
         scope = _lay(rows, store, across)

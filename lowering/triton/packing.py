@@ -96,8 +96,9 @@ class _Stream:
 def unpack(e: Expr, column: Expr, key: Expr) -> Packing | None:
     """None unless the features of `e` are bit fields, of a byte at most, in a regular order."""
     data = {x: found for x in find("load", e) if (found := _packed(x, column, key))}
-    if not data:
-        return None
+    others = (x for x in find("load", e) if x not in data and key in x.free)
+    if not data or any(column in algebra.strides(x.args[1]) for x in others):
+        return None  # scales for each feature are contiguous only in the features' own order
     streams = list(dict.fromkeys(stream for stream, _ in data.values()))
     # Stand-ins with short addresses make it quick to try each feature.
     brief = {

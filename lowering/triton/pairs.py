@@ -12,7 +12,7 @@ import math
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, ZERO, Expr, const, exact_in, find, var, walk
+from compile_paged.ir.expr import FLOAT, ZERO, Expr, const, exact_in, find, var
 from compile_paged.lowering.triton import formats, printer
 from compile_paged.lowering.triton.packing import WORD, Field, field
 from compile_paged.lowering.triton.scope import Scope, Value
@@ -20,18 +20,21 @@ from compile_paged.lowering.triton.writer import Axis
 
 _HALVES = (torch.bfloat16, torch.float16)
 _FP8 = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+_NIBBLE = var("code", const(16))
 
 
 def applies(scope: Scope, e: Expr, dtype: torch.dtype) -> bool:
-    packed = any(x.dtype == WORD for x in find("load", e))
-    return packed and dtype in _HALVES and scope.source.hardware.at_least(80)
+    return _is_packed(e) and dtype in _HALVES and scope.source.hardware.at_least(80)
 
 
-def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis) -> Value:
+def _is_packed(e: Expr) -> bool:
+    return any(x.dtype == WORD for x in find("load", e))
+
+
+def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis, zeros: bool) -> Value:
     """Like `printer.operand`, but where a guard fails it need only be finite."""
-    _bind_codes(scope, e)
     x = printer.whole(scope, _half(scope, e, dtype), *axes)
-    if not _finite_unread(scope, e, axes[0]) and (mask := scope.mask(axes)):
+    if zeros and not _finite_unread(scope, e, axes[0]) and (mask := scope.mask(axes)):
         x = scope.let(f"zeroed_pairs({x}, {mask})", dtype, x)
     return x
 
@@ -42,7 +45,7 @@ def _finite_unread(scope: Scope, e: Expr, keys: Axis) -> bool:
     def unread(x: Expr) -> Expr | None:
         if x.op == "bitcast" and field(x.args[0]) and zero(x.args[0]) is ZERO:
             return const(0, x.dtype)
-        if x.op != "load" or any(y.dtype == WORD for y in find("load", x.args[1])):
+        if x.op != "load" or _is_packed(x.args[1]):
             return None  # a table of codes is read all the same
         return const(0, x.dtype) if any(keys in scope.known[v].axes for v in x.free) else x
 
@@ -59,25 +62,59 @@ def _half(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
         return scope.let(f"integer_pairs({words}, tl.{name}, {place})", dtype, words)
     if dtype == torch.float16 and (byte := _fp8(scope, e)):
         return byte
-    if e.op == "cast" and e.is_float and (e.dtype == dtype or exact_in(e.args[0], e.dtype)):
+    if _is_rounding(e, dtype) and e not in scope.known:
         return _half(scope, e.args[0], dtype)
+    if book := _book(e, dtype):
+        return _look_up(scope, *book, dtype)
     if operands := _fused(e, dtype):
         parts = [_half(scope, x, dtype) for x in operands]
-        function = "mul_pairs" if len(parts) == 2 else "fma_pairs"
-        return scope.let(f"{function}({', '.join(map(str, parts))})", dtype, *parts)
-    x = printer.value(scope, scalar.cast(e, FLOAT))
+        looked_up = any(_book(x, dtype) for x in operands)
+        product = f"mul_pairs({{}}, {{}}{', PURE=False' * looked_up})"
+        form = product if len(parts) == 2 else "fma_pairs({}, {}, {})"
+        return scope.let(form.format(*parts), dtype, *parts)
+    e = scalar.cast(e, FLOAT)
+    _bind_codes(scope, e)
+    x = printer.value(scope, e)
     return scope.let(printer.narrowed(scope, x.text, dtype), dtype, x)
 
 
+def _is_rounding(e: Expr, dtype: torch.dtype) -> bool:
+    """Whether `e` is a conversion that rounding to `dtype` makes needless."""
+    return e.op == "cast" and e.is_float and (e.dtype == dtype or _exact(e.args[0], e.dtype))
+
+
+def _book(e: Expr, dtype: torch.dtype) -> tuple[Expr, int, Expr] | None:
+    """`_table`, unless one multiplication does as well."""
+    if _is_rounding(e, dtype):
+        return _book(e.args[0], dtype)
+    return None if any(map(_code, [e, *(_fused(e, dtype) or ())])) else _table(e)
+
+
 def _fused(e: Expr, dtype: torch.dtype) -> tuple[Expr, ...] | None:
-    """The operands, each exact in `dtype`, if `e` is `a * b` or `a * b + c` of something packed."""
-    if not e.is_float or not any(x.dtype == WORD for x in find("load", e)):
+    """The operands, if `e` is `a * b` or `a * b + c` of something packed.
+
+    Each is exact in `dtype`, but for the factors of a bare product in bfloat16, which has the range
+    for them: a value and its scale may be rounded apart.
+    """
+    if not _is_packed(e):
         return None
     forms = [e.args] if e.op == "mul" else []
+    if forms and dtype == torch.bfloat16 and any(_code(x) or _table(x) for x in e.args):
+        return e.args
     if e.op == "add":
         for x, y in (e.args, e.args[::-1]):
-            forms += [(*x.args, y)] * (x.op == "mul") + [(x, scalar.F1, y)]
-    return next((xs for xs in forms if all(_code(x) or exact_in(x, dtype) for x in xs)), None)
+            product = x.args[0] if x.op == "cast" and x.dtype == dtype else x
+            forms += [(*product.args, y)] * (product.op == "mul") + [(x, scalar.F1, y)]
+    if e.op == "sum":  # a code less its zero point
+        forms += [(x, scalar.F1, algebra.sub(e, x)) for x in e.args if _code(x)]
+    return next((xs for xs in forms if all(_exact(x, dtype) for x in xs)), None)
+
+
+def _exact(e: Expr, dtype: torch.dtype) -> bool:
+    if e.op == "cast" and e.is_float and e.dtype.itemsize > 1 and e.args[0].is_int:
+        return e.dtype == dtype or _exact(e.args[0], dtype)
+    is_small = max(map(abs, algebra.interval(e))) <= 256 if e.is_int else bool(_code(e))
+    return (is_small and dtype.itemsize > 1) or exact_in(e, dtype)
 
 
 def _code(e: Expr) -> tuple[Field, int] | None:
@@ -111,37 +148,41 @@ def _fp8(scope: Scope, e: Expr) -> Value | None:
 
 
 def _bind_codes(scope: Scope, e: Expr) -> None:
-    """For float32 arithmetic: FP8 by pairs, and any other function of a short code by a table."""
-    if _code(e) or not any(x.dtype == WORD for x in find("load", e)):
+    """For float32 arithmetic: codes by pairs, and other functions of a nibble by a table."""
+    if not _is_packed(e):
         return
-    if byte := _fp8(scope, e):
-        scope.known[e] = scope.let(f"{byte}.to(tl.float32)", FLOAT, byte)
+    is_whole = e.is_float and _code(e)
+    if half := _half(scope, e, torch.float16) if is_whole else _fp8(scope, e):
+        scope.known[e] = scope.let(f"{half}.to(tl.float32)", FLOAT, half)
     elif e.is_float and (table := _table(e)):
-        word, shift, lane, entry = table
-        scope.bind(lane, f"lane_number() % {lane.extent.attr}")
-        words, entries = printer.held(scope, word, WORD), printer.value(scope, entry)
-        scope.known[e] = scope.let(f"look_up({entries}, {words}, {shift})", FLOAT, words)
+        scope.known[e] = _look_up(scope, *table, FLOAT)
     else:
         for part in e.args:
             _bind_codes(scope, part)
 
 
-def _table(e: Expr) -> tuple[Expr, int, Expr, Expr] | None:
-    """A word, a shift, a code of up to 5 bits from there, and `e` as a function of that alone."""
-    fields: list[Field] = []
+def _look_up(scope: Scope, word: Expr, shift: int, entry: Expr, dtype: torch.dtype) -> Value:
+    """Each lane of a warp holds an entry. No guard applies to those, so they leave the loop."""
+    lanes = Scope(scope.source)
+    lanes.bind(_NIBBLE, "lane_number() % 16")
+    table = lanes.call(printer.held(lanes, entry, dtype), "code_book")
+    words, function = printer.held(scope, word, WORD), "look_up" + "_pairs" * (dtype != FLOAT)
+    return scope.let(f"{function}({table}, {words}, SHIFT={shift})", dtype, words)
+
+
+def _table(e: Expr) -> tuple[Expr, int, Expr] | None:
+    """A word, the shift of a nibble in it, and `e` as a function of that `_NIBBLE` alone."""
+    nibbles: set[tuple[Expr, int]] = set()
 
     def note(x: Expr) -> Expr | None:
         if (found := field(x)) and found.load.dtype == WORD:
-            fields.append(found)
+            nibbles.update((found.load, (found.shift + i) // 4 * 4) for i in range(found.width))
             return x
         return None
 
     scalar.transform(note)(e)
-    shift = min(f.shift for f in fields)
-    width = max(f.shift + f.width for f in fields) - shift
-    if width > 5 or len({f.load for f in fields}) > 1:
+    if len(nibbles) != 1:
         return None
-    lane = var("code", const(1 << width))
-    entry = scalar.substitute(e, {fields[0].load: algebra.mul(lane, 1 << shift)})
-    checked = any(x.op == "index" for x in walk(entry))
-    return (fields[0].load, shift, lane, entry) if entry.free == {lane} and not checked else None
+    ((word, shift),) = nibbles
+    entry = scalar.substitute(e, {word: algebra.mul(_NIBBLE, 1 << shift)})
+    return (word, shift, entry) if entry.free == {_NIBBLE} and not find("index", entry) else None

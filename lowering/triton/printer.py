@@ -68,8 +68,8 @@ def held(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
     return scope.let(text, dtype, x)
 
 
-def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis) -> Value:
-    """A whole tile of `e` for a product in `dtype`, zero wherever a guard fails."""
+def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis, zeros: bool = True) -> Value:
+    """A whole tile of `e` for a product in `dtype`, with `zeros` wherever a guard fails."""
     hardware = scope.source.hardware
     while e.op == "cast" and e.is_float and exact_in(e.args[0], e.dtype):
         e = e.args[0]
@@ -83,7 +83,7 @@ def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis) -> Value:
     if e.op == "cast" and e.dtype == dtype:
         e = e.args[0]
     x = whole(scope, _as(scope, value(scope, e), FLOAT), *axes)
-    if not _vanishes(scope, e, axes) and (mask := scope.mask(axes)):
+    if zeros and not _vanishes(scope, e, axes) and (mask := scope.mask(axes)):
         x = scope.let(f"zeroed({x}, {mask})", FLOAT, x)
     return scope.let(narrowed(scope, x.text, dtype), dtype, x)
 
@@ -332,7 +332,8 @@ def _pointwise(scope: Scope, e: Expr) -> Value:
     if e.op in ("var", "slot"):
         raise KeyError(f"{e} is not bound here")
     kind, hardware = _kind(scope, e), scope.source.hardware
-    parts = _alike(scope, e.args, INT if e.op in ("shl", "shr") else I32)
+    widens = e.op == "shl" or (e.op == "shr" and not algebra.within(e.args[1], const(32)))
+    parts = _alike(scope, e.args, INT if widens else I32)
     if e.op == "not":
         text = f"~{parts[0]}"
     elif e.op in _INFIX:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import Expr, const, find, var
+from compile_paged.ir.expr import FLOAT, Expr, const, find, var
 from compile_paged.ir.spec import Attention, Dot
 from compile_paged.lowering.ranges import power_of_two
 from compile_paged.lowering.triton import packing, pairs, printer
@@ -82,13 +82,29 @@ def across(
     return scope, axis
 
 
-def tile(outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr) -> Value:
-    """An operand that holds the whole of `column`."""
+def tile(
+    outer: Scope, e: Expr, dtype: torch.dtype, first: Axis, column: Expr, masked: bool = False
+) -> Value:
+    """An operand that holds the whole of `column`. A dead key may hold anything if `masked`."""
+    if dtype.itemsize == 2 and not pairs.applies(outer, e, dtype):
+        e = _rounded_once(e, dtype, column)
     scope, axis = across(outer, e, first, column, depth(column, dtype))
     _spread_scales(scope, e, first, column, axis)
-    x = operand(scope, e, dtype, first, axis)
+    zeros = not masked or any(axis in guard.axes for guard in scope.guards)
+    writer = pairs.operand if pairs.applies(scope, e, dtype) else printer.operand
+    x = writer(scope, e, dtype, first, axis, zeros=zeros)
+    scope.report([x], first)
     outer.adopt(scope)
-    return x
+    return scope.call(x, "operand")
+
+
+def _rounded_once(e: Expr, dtype: torch.dtype, column: Expr) -> Expr:
+    """Sums and products of a tile stay in float32 until they become an operand."""
+    if column in e.free and e.op == "cast" and e.dtype == dtype:
+        return _rounded_once(scalar.cast(e.args[0], FLOAT), dtype, column)
+    if column in e.free and e.op in ("add", "mul", "neg"):
+        return scalar.rebuild(e, [_rounded_once(x, dtype, column) for x in e.args])
+    return e
 
 
 def _spread_scales(scope: Scope, e: Expr, first: Axis, column: Expr, axis: Axis) -> None:
@@ -111,12 +127,6 @@ def _spread_scales(scope: Scope, e: Expr, first: Axis, column: Expr, axis: Axis)
     scope.adopt(inner)
     spread = scope.let(f"spread({x}, {size})", x.kind, first, axis)
     scope.known[e] = replace(spread, checks=x.checks)
-
-
-def operand(scope: Scope, e: Expr, dtype: torch.dtype, first: Axis, axis: Axis) -> Value:
-    x = (pairs if pairs.applies(scope, e, dtype) else printer).operand(scope, e, dtype, first, axis)
-    scope.report([x], first)
-    return scope.call(x, "operand")
 
 
 def multiply(factors: Sequence[tuple[object, object]], tf32: bool, onto: str = "None") -> str:

@@ -180,7 +180,8 @@ class Softmax:
 
         def cached(e: Expr, dtype: torch.dtype, column: Expr) -> Value:
             if (e, column, dtype) not in loaded:
-                x = products.tile(cache, keys.rewrite(e), dtype, axes.key, column)
+                masked = not (mixing and e in mixing.values)
+                x = products.tile(cache, keys.rewrite(e), dtype, axes.key, column, masked)
                 loaded[e, column, dtype] = x
             return loaded[e, column, dtype]
 

@@ -223,12 +223,13 @@ class Keys:
     def runs_along(self, *roots: Expr) -> bool:
         """Whether some tile is contiguous along the keys, where only a bound stops wide loads."""
         across = {*self.step.rows, *(dot.axis for dot in self.step.dots)}
-        across |= {getattr(self.step, "feature", None)}
+        across.update(filter(None, [getattr(self.step, "feature", None)]))
         return any(
             stride is ONE and self.lane in term.free and term.op in ("var", "mod")
             for e in find("load", *map(self.rewrite, roots))
             if not e.free.isdisjoint(across)
             for term, stride in algebra.strides(e.args[1]).items()
+            if not find("load", term)
         )
 
     @property

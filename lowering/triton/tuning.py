@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find
+from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find, var
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
 from compile_paged.lowering.ranges import ceil_div, power_of_two
-from compile_paged.lowering.triton import packing, products
+from compile_paged.lowering.triton import products
 from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.tiles import Units
 
@@ -113,6 +113,14 @@ def _longest_range(plan: Plan, step: Attention) -> int:
     return plan.number(span) if span.static else width
 
 
+def _shared_by(keys: int, e: Expr, step: Attention) -> bool:
+    lane, tile = var("lane", const(keys)), var("tile", step.key.extent)
+    return (
+        lane
+        not in scalar.substitute(e, {step.key: algebra.add(algebra.mul(tile, keys), lane)}).free
+    )
+
+
 class _Load(enum.Enum):
     """How a call's units fill the GPU."""
 
@@ -159,9 +167,12 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     causes = rows, scalar.count(step.batch), step.key.extent, *find("size", step.lo, step.hi)
     load = plan.choose(loads, load if load in loads else _Load.UNEVEN, *causes)
     if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
-        narrow = all(dot.k.dtype.itemsize == 1 for dot in step.dots)
-        if narrow or any(packing.unpack(d.k, d.axis, step.key) for d in step.dots):
-            keys, warps = 32, 1  # conversions set the pace, and one warp needs no barriers
+        reads = [x for d in step.dots for x in find("load", d.k) if {d.axis, step.key} <= x.free]
+        if any(x.is_int or x.dtype.itemsize == 1 for x in reads):
+            # Conversions set the pace, and one warp needs no barriers. What all the keys of a tile
+            # share is loaded once.
+            paged = any(_shared_by(16, x, step) and not _shared_by(32, x, step) for x in reads)
+            keys, warps = 16 if paged else 32, 1
         else:  # with few units, finer tiles give more even shares
             shapes = {_Load.FEW: (64, 2), _Load.UNEVEN: (128, 2), _Load.ONE_WAVE: (32, 3)}
             keys, stages = shapes.get(load, (keys, stages))
@@ -256,7 +267,7 @@ def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[Nes
         reduction = 1024 if reduction > 256 else reduction
         if (together := tall[i]) is None:
             height = min(max(1, 2048 // max(*widths, reduction)), 128)
-            return NestConfig(height, tuple(widths), reduction, 4, False)
+            return NestConfig(height, tuple(widths), reduction, 2, False)
         rows = together.attr if together.op == "const" else tallest
         height = power_of_two(rows, most=256)
         most = max(16, 8192 // height // power_of_two(len(widths)))

@@ -97,6 +97,24 @@ def gaps():
     return call, step, 1e-4
 
 
+def nibbles():
+    """Keys of four-bit integers, and values from a code book, with a scale for each 32."""
+    call = Call()
+    t, n, d = fixed("t", 3), fixed("n", 40), fixed("d", 64)
+    pair = call.load(torch.randint(256, (40, 32), dtype=torch.uint8), n, A.div(d, 2))
+    code = A.mod(S.bitwise("shr", pair, A.mul(A.mod(d, 2), 4)), 16)
+    scale = call.load((torch.rand(40, 2) / 16).to(BF16), n, A.div(d, 32))
+    numbers = S.cast(A.sub(code, 8), BF16), call.load(torch.randn(16).to(BF16), code)
+    k, v = (S.cast(times(x, scale), BF16) for x in numbers)
+    step = spec.Attention(
+        batch=(), rows=(t,), key=n, operands=BF16, lo=ZERO, hi=const(37), score=spec.dot_slot(0),
+        dots=(spec.Dot(d, call.load(torch.randn(3, 64).to(BF16), t, d), k),),
+        outputs=(call.store(torch.ones(3, 64), (t, d), spec.MIXED, d),),
+        sums=(), weight=S.F1, feature=d, value=v, probabilities=BF16,
+    )  # fmt: skip
+    return call, step, 1e-2
+
+
 def masked(**options):
     """A mask, a bias and a second sum, with values that are not weighted."""
     call, step, tolerance = paged(extras=True, **options)
@@ -221,6 +239,7 @@ CASES = {
     "packed": packed,
     "packed, many heads": partial(packed, 40),
     "gaps": gaps,
+    "nibbles": nibbles,
     "logits of 1 head": partial(logits, 1),
     "logits of 40 heads": partial(logits, 40, fill=0.5),
     "logits of 130 heads": partial(logits, 130),

@@ -22,7 +22,7 @@ from compile_paged.lowering.triton import hardware, plans
 CASES = test_triton.CASES | test_triton.GPU_CASES
 CASES["top-k"] = lambda: test_triton.indexer(20, 50, keys=700, rows=4)
 CHOSEN = ("bfloat16", "fnuz", "tall, by request", "packed latent", "top-k", "deep expansion")
-CHOSEN += ("fp8 write", "fnuz write", "staged copies")
+CHOSEN += ("fp8 write", "fnuz write", "staged copies", "nibbles")
 SKELETONS = {"attention", "merge", "indexer", "topk", "expand", "scatter", "check"}
 ADA = hardware.Hardware("cuda", 89, 32, processors=128, shared=99 << 10)
 

@@ -40,6 +40,16 @@ def int4_in_int32(words, scales, table):
     return scaled(fields(words, 4).to(scales.dtype), scales) - 1
 
 
+def int4_zero_points(words, scales, table):
+    codes = nibbles(words[..., :-16]).unflatten(-1, (-1, 32)).int()
+    zeros = words[..., -16:][..., : scales.shape[-1], None] & 15
+    return scaled((codes - zeros).flatten(-2).to(scales.dtype), scales)
+
+
+def int4_wide_scales(words, scales, table):
+    return scaled(nibbles(words).float() - 8, scales.float() / 1.1).to(scales.dtype)
+
+
 def signed_int4(words, scales, table):
     codes = torch.stack([(words << 4) >> 4, words >> 4], dim=-1).flatten(-2)
     return scaled(codes.to(scales.dtype), scales)
@@ -50,8 +60,12 @@ def int2(words, scales, table):
 
 
 def mxfp4(words, scales, table):
-    powers = torch.exp2(words[..., -16:][..., : scales.shape[-1]].float() % 4 - 5)
+    powers = torch.exp2((words[..., -16:][..., : scales.shape[-1]] & 3).float() - 5)
     return scaled(table[nibbles(words[..., :-16]).long()].float(), powers).to(scales.dtype)
+
+
+def two_bit_book(words, scales, table):
+    return scaled((table.float() / 3 - 0.2)[fields(words, 2).long()], scales)
 
 
 def fp4_by_arithmetic(words, scales, table):
@@ -78,9 +92,12 @@ FORMATS = {
     int4: (torch.uint8, 4, 0),
     int4_halves: (torch.uint8, 4, 0),
     int4_in_int32: (torch.int32, 4, 0),
+    int4_zero_points: (torch.uint8, 4, 16),
+    int4_wide_scales: (torch.uint8, 4, 0),
     signed_int4: (torch.int8, 4, 0),
     int2: (torch.int64, 2, 0),
     mxfp4: (torch.uint8, 4, 16),
+    two_bit_book: (torch.int16, 2, 0),
     fp4_by_arithmetic: (torch.uint8, 4, 0),
     int8: (torch.int8, 8, 0),
     uint8: (torch.uint8, 8, 0),
@@ -113,13 +130,33 @@ def packed_decode(unpack, dtype, lens=(40, 9), heads=1, dim=DIM):
     return fn, (q, words, scales, codes, pages, torch.tensor(lens).int())
 
 
+def by_channel(along_tokens, lens=(40, 9), heads=1, dim=DIM):
+    """Two-bit keys with a scale and a zero for each page and feature, as KIVI has them."""
+    width = -(-max(lens) // PAGE)
+    pool = len(lens) * width
+    shape = (pool, heads, dim) if along_tokens else (pool, PAGE, heads, dim // 16)
+    words = torch.randint(-(2**31), 2**31, shape).int()
+    values = torch.randint(-(2**31), 2**31, (pool, PAGE, heads, dim // 16)).int()
+    scales, zeros = (torch.rand(pool, 1, heads, dim).bfloat16() for _ in range(2))
+
+    def fn(q, words, scales, zeros, values, pages, lens):
+        codes = fields(words[pages], 2)
+        codes = codes.unflatten(-1, (dim, PAGE)).movedim(-1, 2) if along_tokens else codes
+        k = (codes.to(q.dtype) * scales[pages] - zeros[pages]).flatten(1, 2)
+        v = (fields(values[pages], 2).to(q.dtype) - 1).flatten(1, 2)
+        return attend(q, k, v, torch.arange(k.shape[1], device=q.device) < lens[:, None, None])
+
+    q = torch.randn(len(lens), 4, heads, dim).bfloat16()
+    pages = torch.randperm(pool).view(-1, width).int()
+    return fn, (q, words, scales, zeros, values, pages, torch.tensor(lens).int())
+
+
 def run(fn, args):
     """Assert eager's result, and return the step that gave it."""
     with mock.patch.object(target, "declines", wraps=target.declines) as asked:
         report = harness.check(fn, *args, tolerance=3e-2, target="triton")
-    assert [(match.kind, match.target) for match in report.matches] == [("attention", "triton")], (
-        report.misses
-    )
+    assert not report.misses
+    assert [(match.kind, match.target) for match in report.matches] == [("attention", "triton")]
     return asked.call_args.args
 
 
@@ -133,6 +170,13 @@ def test_packed_cache_is_read_in_words(unpack, dtype):
     step, device = run(fn, args)
     assert "_uint16" in target.source(step, device)
     assert not target.cautions(step, device)
+
+
+@pytest.mark.parametrize("along_tokens", [False, True])
+def test_what_a_page_shares_is_loaded_once(along_tokens):
+    with torch.device(DEVICE):
+        fn, args = by_channel(along_tokens)
+    assert "tile * 16" in target.source(*run(fn, args))
 
 
 def test_bytes_at_an_odd_address_are_not_read_as_words():

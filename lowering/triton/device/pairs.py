@@ -69,10 +69,11 @@ def fma_pairs(a, b, c):
 
 
 @triton.jit
-def mul_pairs(a, b):
+def mul_pairs(a, b, PURE: tl.constexpr = True):
+    """Unless PURE, Triton does not choose a product's layout for the narrowest load behind it."""
     kind: tl.constexpr = "bf16x2" if a.dtype == tl.bfloat16 else "f16x2"
     ptx: tl.constexpr = f"{{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.{kind} $0, $1, $2, z; }}"
-    return tl.inline_asm_elementwise(ptx, "=r,r,r", [a, b], a.dtype, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(ptx, "=r,r,r", [a, b], a.dtype, is_pure=PURE, pack=2)
 
 
 @triton.jit
@@ -89,9 +90,56 @@ def lane_number():
     return tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
 
 
+_PLANES = tl.constexpr(
+    """{
+    .reg .b32 x, y, low, high;
+    cvt.u32.u16 x, $8;
+    shfl.sync.down.b32 y, x, 1, 31, -1;
+    prmt.b32 x, x, y, 0x5140;
+    shfl.sync.down.b32 y, x, 2, 31, -1;
+    prmt.b32 low, x, y, 0x5410;
+    prmt.b32 high, x, y, 0x7632;
+    """
+    + "".join(
+        # Within half warps: ptxas would keep a uniform result where each use costs a move.
+        f"shfl.sync.idx.b32 ${i}, {('low', 'high')[i // 4]}, {i % 4 * 4}, 0x100f, -1;"
+        for i in range(8)
+    )
+    + "}"
+)
+_EIGHT_WORDS = tl.constexpr((tl.int32,) * 8)
+
+
+@triton.jit
+def look_up_pairs(table, words, SHIFT: tl.constexpr):
+    """As `look_up`, for 16-bit floats. Permutations pick the entries' low bytes, then their high.
+
+    All but the last instruction also serve the other nibble of the byte.
+    """
+    p = tl.inline_asm_elementwise(_PLANES, "=r," * 8 + "h", [table], _EIGHT_WORDS, True, 1)
+    operands = words, p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]
+    ptx: tl.constexpr = f"""{{
+        .reg .b32 entry, side, a, b, low, high;
+        prmt.b32 a, $1, 0, 0x3120;
+        and.b32 entry, a, 0x77777777;
+        shr.b32 side, a, 1;
+        lop3.b32 side, side, 0x44444444, 0x32103210, 0xea;
+        shr.b32 entry, entry, {SHIFT // 8 * 16};
+        shr.b32 side, side, {SHIFT // 8 * 16};
+        prmt.b32 a, $2, $4, entry;
+        prmt.b32 b, $6, $8, entry;
+        prmt.b32 low, a, b, side;
+        prmt.b32 a, $10, $12, entry;
+        prmt.b32 b, $14, $16, entry;
+        prmt.b32 high, a, b, side;
+        prmt.b32 $0, low, high, {0x6240 + SHIFT // 4 % 2 * 0x1111};
+    }}"""
+    return tl.inline_asm_elementwise(ptx, "=r" + ",r" * 17, operands, table.dtype, True, 2)
+
+
 @triton.jit
 def look_up(table, words, SHIFT: tl.constexpr):
-    """The float32 in the lane that the 5 bits from SHIFT of each word name."""
+    """The float32 in the lane that the nibble at SHIFT of each word names."""
     ptx: tl.constexpr = f"""{{
         .reg .b32 low, high;
         shr.b32 low, $2, {SHIFT};
