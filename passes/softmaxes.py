@@ -13,6 +13,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from compile_paged.passes import editing, memory, nodes
+from compile_paged.torch_compat import hint
 
 aten = torch.ops.aten
 MAX_SINKS = 8
@@ -138,6 +139,7 @@ def _equate_stretches(scores: Node, whole: Node, dim: int) -> None:
     while nodes.is_pointwise(scores) and nodes.operands(scores):
         scores = nodes.operands(scores)[0]
     cuts = [x for x in nodes.readers(whole) if nodes.name(x) == "slice"]
+    cuts.sort(key=lambda x: hint(nodes.value(x).storage_offset()) or 0)
     if nodes.name(scores) == "cat" and nodes.value(scores).ndim == nodes.value(whole).ndim:
         for piece, cut in zip(nodes.arguments(scores)["tensors"], cuts, strict=False):
             if nodes.value(piece).ndim == nodes.value(cut).ndim:

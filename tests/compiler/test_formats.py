@@ -256,3 +256,15 @@ def test_a_length_on_the_host_may_advance_in_the_graph():
     for _ in range(2):
         compiled(cache, new, length)
     assert length == 5 and cache[:, 1:5].equal(new.repeat(1, 2, 1)) and not cache[:, 5:].any()
+
+
+def test_a_tail_whose_length_turns_dynamic():
+    def fn(q, k, k_tail, v, v_tail):
+        weights, n = torch.cat([q @ k.mT, q @ k_tail.mT], -1).softmax(-1), v_tail.shape[2]
+        return weights[..., -n:] @ v_tail + weights[..., :-n] @ v
+
+    compiled, report = harness.fused(fn, target="reference")
+    for old, new in ((32, 13), (48, 17)):
+        args = [torch.randn(2, HEADS, n, 8) for n in (1, old, new, old, new)]
+        torch.testing.assert_close(compiled(*args), fn(*args))
+    assert len(report.matches) > 2 and not report.misses
