@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, Expr, buffer, find, load, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.lift import Lifter, digits, factors
@@ -82,7 +83,7 @@ class Effects:
         element = lifter.apply(node, digits.fresh(self.sizes.shape(node)))
         if _is_exponential(element):
             return Effect.EXPONENTIATES
-        if not (reductions := find("closed", element)):
+        if not (reductions := find(Op.CLOSED, element)):
             return _elementwise(element)
         sums = [c for c in reductions if c.attr.kind == "sum"]
         terms = [lifter.open(c, var("k", lifter.extent(c))) for c in sums]
@@ -90,39 +91,39 @@ class Effects:
             return Effect.ATTENDS
         if any(len(_tensors(term)) > 1 for term in terms):
             return Effect.CONTRACTS
-        if find("load", element):  # a normalisation
+        if find(Op.LOAD, element):  # a normalisation
             return Effect.CURVES
         return Effect.REDUCES | (Effect.SUMS if len(sums) == len(reductions) else UNKNOWN)
 
 
 def _factors(e: Expr) -> list[Expr]:
-    if e.op == "where":
+    if e.op == Op.WHERE:
         return [*_factors(e.args[1]), *_factors(e.args[2])]
     parts = factors.flatten(e, lambda _: True)
-    return [f.args[0] if f.op == "cast" else f for f in parts]
+    return [f.args[0] if f.op == Op.CAST else f for f in parts]
 
 
 def _is_exponential(e: Expr) -> bool:
-    return any(f.op in ("exp", "exp2") for f in _factors(e))
+    return any(f.op in (Op.EXP, Op.EXP2) for f in _factors(e))
 
 
 def _tensors(e: Expr) -> set[Expr]:
-    return {f for f in _factors(e) if f.op == "load"}
+    return {f for f in _factors(e) if f.op == Op.LOAD}
 
 
 def _elementwise(element: Expr) -> Effect:
-    if any(find("load", x.args[1]) for x in find("load", element)):
+    if any(find(Op.LOAD, x.args[1]) for x in find(Op.LOAD, element)):
         return Effect.GATHERS
     found = Effect.ELEMENTWISE
     for e in walk(element):
-        if not e.is_float or not find("load", e):
+        if not e.is_float or not find(Op.LOAD, e):
             continue
-        if e.op == "mul" and len(_tensors(e)) > 1:
+        if e.op == Op.MUL and len(_tensors(e)) > 1:
             found |= Effect.MULTIPLIES
-        elif e.op in ("min", "max", "abs") or (e.op == "where" and find("load", e.args[0])):
+        elif e.op in (Op.MIN, Op.MAX, Op.ABS) or (e.op == Op.WHERE and find(Op.LOAD, e.args[0])):
             found |= Effect.KINKS
-        elif e.op not in (*_LINEAR, "where") or (e.op == "mul" and e.args[0] is e.args[1]):
+        elif e.op not in (*_LINEAR, Op.WHERE) or (e.op == Op.MUL and e.args[0] is e.args[1]):
             found |= Effect.CURVES
-    if any(x.dtype == torch.bool for x in find("load", element)):  # as in `x * (x > 0)`
+    if any(x.dtype == torch.bool for x in find(Op.LOAD, element)):  # as in `x * (x > 0)`
         found |= Effect.KINKS
     return found

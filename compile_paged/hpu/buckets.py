@@ -18,6 +18,7 @@ from compile_paged.export.expansion import Call, is_fused
 from compile_paged.export.sizes import formula, symbols
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, ZERO, Expr, buffer, const, find, load
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import hpu
 from compile_paged.lowering.aten import steps
 from compile_paged.lowering.aten.grid import Grid
@@ -34,7 +35,7 @@ def bucket(n: int) -> int:
 
 
 def _arguments_in(call: Call, expressions: Sequence[Expr]) -> set[sympy.Symbol]:
-    slots = (e.attr[0] for e in find("size", *expressions))
+    slots = (e.attr[0] for e in find(Op.SIZE, *expressions))
     return {s for i in slots for s in formula(call.arguments[i]).free_symbols}
 
 
@@ -47,8 +48,8 @@ def table_widths(graph: Graph) -> list[sympy.Symbol]:
             call = Call.of(node.args)
             program = call.program
             keys = {s.key for s in program.steps if isinstance(s, spec.Attention)}
-            for v in find("var", *spec.expressions(program.steps)):
-                sizes = [program.sizes[e.attr[0]] for e in find("size", v)]
+            for v in find(Op.VAR, *spec.expressions(program.steps)):
+                sizes = [program.sizes[e.attr[0]] for e in find(Op.SIZE, v)]
                 (wanted if v in keys else barred).update(_arguments_in(call, sizes))
             barred |= _arguments_in(call, [*spec.expressions(program.outputs + program.scratch)])
             barred.update(*map(symbols, call.tensors[: call.written]))
@@ -70,16 +71,16 @@ def with_true_widths(call: Call, widths: Sequence[int]) -> Call:
     first = len(call.tensors) + len(program.outputs) + len(program.scratch)
 
     def argument(e: Expr) -> Expr | None:
-        if e.op != "size":
+        if e.op != Op.SIZE:
             return None
         if e.attr[0] in widths:
             return load(buffer(first + widths.index(e.attr[0]), INT), ZERO, INT)
         return const(call.arguments[e.attr[0]])
 
     def rule(e: Expr) -> Expr | None:
-        if e.op == "size":
+        if e.op == Op.SIZE:
             return scalar.transform(argument)(program.sizes[e.attr[0]])
-        return e if e.op == "var" else None
+        return e if e.op == Op.VAR else None
 
     rewritten = spec.map_expressions(program.steps, scalar.transform(rule))
     return dataclasses.replace(call, program=dataclasses.replace(program, steps=rewritten))
@@ -116,10 +117,10 @@ def counts(graph: Graph) -> dict[tuple[Node, int], Count]:
                 continue
             read = [*spec.expressions(bounds[0])]
             tensors = {
-                b.attr: dict(enumerate(call.tensors)).get(b.attr) for b in find("buffer", *read)
+                b.attr: dict(enumerate(call.tensors)).get(b.attr) for b in find(Op.BUFFER, *read)
             }
             if all(t and t in inputs and not writes(t) for t in tensors.values()):
-                slots = (e.attr[0] for e in find("size", *read))
+                slots = (e.attr[0] for e in find(Op.SIZE, *read))
                 sizes = ((i, scalar.evaluate(call.program.sizes[i], arguments)) for i in slots)
                 found[node, number] = Count(
                     *bounds,

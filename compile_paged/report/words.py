@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, depends, find, formula, slot, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Store, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene, Scratch
@@ -47,7 +48,7 @@ class Words:
         if step.key in step.live.free:
             return "the mask is tested across the whole width of the table or cache"
         score = step.score if isinstance(step, Attention) else getattr(step, "logit", ZERO)
-        choices = (e for e in _floats(score) if e.op == "where")
+        choices = (e for e in _floats(score) if e.op == Op.WHERE)
         if any(step.key in e.args[0].free and any(map(_is_fill, e.args[1:])) for e in choices):
             return "no key can be skipped, since the fill is not known to be -1e4 or less"
         return ""
@@ -81,7 +82,7 @@ class Words:
         yield from _modifiers(step)
 
     def _indexer(self, step: Indexer) -> Iterator[str]:
-        if step.rank is None and find("exp", step.term):
+        if step.rank is None and find(Op.EXP, step.term):
             yield f"each key's probabilities, pooled over {plural(self._count([step.head]), 'row')}"
             return
         pooling = " pooled by their maximum" * (step.pool == "max")
@@ -106,7 +107,7 @@ class Words:
         dot = step.dots[0]
         q, k = (_data(x, dot.axis) for x in (dot.q, dot.k))
         masked = step.lo.free | step.hi.free | (step.live.free if step.live is not TRUE else set())
-        tables = (x for e in find("index", dot.k) for x in find("load", e))
+        tables = (x for e in find(Op.INDEX, dot.k) for x in find(Op.LOAD, e))
         per_request = masked.union(*(x.free for x in tables))
         heads = [v for v in step.batch if v not in per_request]
         kv_heads = self._kv_heads(step, k, heads) if k else self._count(heads)
@@ -131,7 +132,7 @@ class Words:
             return self._count(unlisted)
         inner = max(spanned)
         own = [v for v in step.batch if inner in moves[v]]
-        is_listed = any(find("load", e) for e in find("index", k))
+        is_listed = any(find(Op.LOAD, e) for e in find(Op.INDEX, k))
         if not inner and not (is_listed and (own != list(step.batch) or own == unlisted)):
             return 1
         return min(self._count(own), _shape(k)[inner] or 1)
@@ -141,12 +142,12 @@ class Words:
         keys = self.sizes.traced(step.key.extent)
 
         def is_loose(x: Expr, is_part: bool) -> bool:
-            if x.op not in ("min", "max") or x.args[0].static == x.args[1].static:
+            if x.op not in (Op.MIN, Op.MAX) or x.args[0].static == x.args[1].static:
                 return False
             limit = self.sizes.traced(x.args[x.args[1].static])
             if is_part:
                 return abs(limit) >= _NO_LIMIT
-            return not limit < keys if x.op == "min" else limit <= 0
+            return not limit < keys if x.op == Op.MIN else limit <= 0
 
         while parts := [x for x in walk(e) if is_loose(x, x is not e)]:
             e = scalar.substitute(e, {parts[0]: parts[0].args[parts[0].args[0].static]})
@@ -154,17 +155,17 @@ class Words:
 
     def _is_causal(self, step: Tiled, hi: Expr) -> bool:
         """Whether the last key that a query sees is itself, taken as the last of its request."""
-        if (hi := self._unclamped(hi, step)).op == "min":
+        if (hi := self._unclamped(hi, step)).op == Op.MIN:
             return any(self._is_causal(step, x) for x in hi.args)
-        if hi.op == "where":  # one arm may be for padding
+        if hi.op == Op.WHERE:  # one arm may be for padding
             return all(self._is_causal(step, x) for x in hi.args[1:] if x is not ZERO)
         moving = [v for v in step.rows if v in _without_loads(hi).free]
-        loads = dict.fromkeys(find("load", hi), ZERO)
+        loads = dict.fromkeys(find(Op.LOAD, hi), ZERO)
         rest = scalar.substitute(hi, loads | dict.fromkeys(moving, ZERO))
         if not rest.static or not depends(hi, step.rows):
             return False
         if not moving:  # each query's position is loaded
-            return self.sizes.traced(rest) == 1 and hi.op not in ("max", "load")
+            return self.sizes.traced(rest) == 1 and hi.op not in (Op.MAX, Op.LOAD)
         if len(moving) > 1 or algebra.coefficient(_without_loads(hi), moving[0])[0] is not ONE:
             return False
         end = 0 if loads else self.sizes.traced(step.key.extent)
@@ -173,8 +174,8 @@ class Words:
 
     def _keys(self, step: Tiled, *scores: Expr) -> Iterator[str]:
         dot = step.dots[0]
-        lookups = [e for e in find("index", dot.k) if step.key in e.free and find("load", e)]
-        pages = [e.args[1] for e in find("div", *lookups) if step.key in e.free]
+        lookups = [e for e in find(Op.INDEX, dot.k) if step.key in e.free and find(Op.LOAD, e)]
+        pages = [e.args[1] for e in find(Op.DIV, *lookups) if step.key in e.free]
         if _is_index_list(step):
             yield f"sparse over {self._number(step.key.extent)} listed keys"
         if pages:
@@ -184,20 +185,20 @@ class Words:
         elif lookups and not _is_index_list(step):
             yield "token table"
         elif not lookups:
-            picks = find("index", dot.k)
-            if not any(step.key in e.free for e in picks) and not find("div", dot.k):
+            picks = find(Op.INDEX, dot.k)
+            if not any(step.key in e.free for e in picks) and not find(Op.DIV, dot.k):
                 yield "one page or cache row a request" if picks else "dense cache"
         window = algebra.sub(self._unclamped(step.hi, step), self._unclamped(step.lo, step))
         if step.lo is not ZERO and window.static and not _is_scanned(step):
             is_last = not depends(step.hi, step.rows) or self._is_causal(step, step.hi)
             yield f"{'window' if is_last else 'band of'} {self._number(window)}"
-        words = (x for x in find("load", dot.k) if x.is_int and {step.key, dot.axis} <= x.free)
+        words = (x for x in find(Op.LOAD, dot.k) if x.is_int and {step.key, dot.axis} <= x.free)
         if packed := next((x for x in words if _is_unpacked(x, dot.k)), None):
             yield f"packed in {_format(packed.dtype)}"
         elif (data := _data(dot.k, dot.axis)) and data.dtype.itemsize == 1:
-            products = [e for e in _floats(dot.k, *scores) if e.op in ("mul", "truediv")]
+            products = [e for e in _floats(dot.k, *scores) if e.op in (Op.MUL, Op.TRUEDIV)]
             factors = [x for e in products if not depends(e, _rows(step)) for x in e.args]
-            scales = [x for x in find("load", *factors) if x is not data and _is_scale(x)]
+            scales = [x for x in find(Op.LOAD, *factors) if x is not data and _is_scale(x)]
             yield _format(data.dtype) + _granularity(scales, step, dot.axis)
 
     def _reads(self, step: Tiled) -> str:
@@ -220,11 +221,11 @@ class Words:
         """Loads by name alone, and rows as the query's position `i`."""
 
         def name(x: Expr) -> str | None:
-            if x.op == "load":
+            if x.op == Op.LOAD:
                 return self.names(x.args[0].attr)
-            if x.op == "var":
+            if x.op == Op.VAR:
                 return "i" if x in step.rows else "b"
-            if x.op != "size":
+            if x.op != Op.SIZE:
                 return None
             symbol = x.attr[0]
             is_read = self.sizes.hint(symbol) is None and symbol in self.sizes.definition
@@ -232,7 +233,7 @@ class Words:
 
         if _is_short_sum(e):
             return formula(e, name)
-        sources = list(dict.fromkeys(filter(None, map(name, find("load", e)))))
+        sources = list(dict.fromkeys(filter(None, map(name, find(Op.LOAD, e)))))
         sources += ["the query's position"] * depends(_without_loads(e), step.rows)
         return f"a bound set by {' and '.join(sources) or 'the sizes'}"
 
@@ -243,8 +244,8 @@ class Words:
         more = len(targets) - _MOST_NAMES
         facts = [f"into {', '.join(targets[:_MOST_NAMES])}" + (f" and {more} more" * (more > 0))]
         values = [store.value for store in stores]
-        if narrow := [e.dtype for e in find("cast", *values) if _quantises(e)]:
-            scale = " with scales of its own" if find("reduce", *values) else ""
+        if narrow := [e.dtype for e in find(Op.CAST, *values) if _quantises(e)]:
+            scale = " with scales of its own" if find(Op.REDUCE, *values) else ""
             facts.append(f"quantises to {_format(narrow[0])}{scale}")
         elif any(_dequantises(store) for store in stores):
             facts.append("dequantises")
@@ -278,7 +279,7 @@ def _floats(*roots: Expr) -> list[Expr]:
 
 def _data(operand: Expr, axis: Expr) -> Expr | None:
     """The load that gives an operand its elements, as opposed to its scales."""
-    loads = [x for x in find("load", operand) if x.is_float or x.dtype.itemsize == 1]
+    loads = [x for x in find(Op.LOAD, operand) if x.is_float or x.dtype.itemsize == 1]
     along = [x for x in loads if algebra.coefficient(x.args[1], axis)[0] is not ZERO]
     return next(iter(along or loads), None)
 
@@ -288,7 +289,7 @@ def _rows(step: Tiled) -> list[Expr]:
 
 
 def _is_fill(e: Expr) -> bool:
-    return e.attr < 0 if e.op == "const" else not e.free
+    return e.attr < 0 if e.op == Op.CONST else not e.free
 
 
 def _is_scale(load: Expr) -> bool:
@@ -304,7 +305,7 @@ def _granularity(scales: list[Expr], step: Tiled, axis: Expr) -> str:
         if depends(per_key[0], [axis]):
             return " per group"
         own = algebra.terms(algebra.partition(per_key[0].args[1], [step.key])[0])
-        by_page = all(f.op == "index" and find("div", f) for m in own for f in m if not f.static)
+        by_page = all(f.op == Op.INDEX and find(Op.DIV, f) for m in own for f in m if not f.static)
         return " per page" if by_page else " per token"
     return "" if not scales else " per head" if scales[0].free else " per tensor"
 
@@ -314,13 +315,13 @@ def _quantises(cast: Expr) -> bool:
 
 
 def _dequantises(store: Store) -> bool:
-    loads = find("load", store.value)
+    loads = find(Op.LOAD, store.value)
     return store.dtype.itemsize > 1 and any(x.dtype.itemsize == 1 and x.is_float for x in loads)
 
 
 def _is_unpacked(load: Expr, operand: Expr) -> bool:
     """Whether bits are cut out of it."""
-    cuts = (e for e in walk(operand) if e.op in ("shr", "div", "mod", "bitand"))
+    cuts = (e for e in walk(operand) if e.op in (Op.SHR, Op.DIV, Op.MOD, Op.BITAND))
     return any(load in walk(_without_loads(e, but=load)) for e in cuts)
 
 
@@ -328,43 +329,43 @@ def _is_short_sum(e: Expr) -> bool:
     """Whether it reads better as a formula than in words."""
     plain = _without_loads(e)
     is_sum = not any(find(op, plain) for op in ("where", "min", "max", "div", "mod"))
-    return is_sum and len(list(walk(plain))) <= _MOST_TERMS and len(find("slot", plain)) < 2
+    return is_sum and len(list(walk(plain))) <= _MOST_TERMS and len(find(Op.SLOT, plain)) < 2
 
 
 def _is_scanned(step: Tiled) -> bool:
-    return any(isinstance(e.attr, Scratch) for e in find("buffer", step.hi))
+    return any(isinstance(e.attr, Scratch) for e in find(Op.BUFFER, step.hi))
 
 
 def _is_index_list(step: Tiled) -> bool:
     """The keys' positions are loaded, and the mask is a test of those."""
-    addresses = set(find("load", *(d.k for d in step.dots)))
-    tested = (x for x in find("load", step.live) if step.key in x.free)
-    return any(x in addresses and not find("div", x) for x in tested)
+    addresses = set(find(Op.LOAD, *(d.k for d in step.dots)))
+    tested = (x for x in find(Op.LOAD, step.live) if step.key in x.free)
+    return any(x in addresses and not find(Op.DIV, x) for x in tested)
 
 
 def _is_block_list(step: Tiled) -> bool:
     """Each row has one page, and its sums are merged with other rows' afterwards."""
-    lookups = find("index", step.dots[0].k)
-    is_partial = not find("truediv", *(store.value for store in step.outputs))
+    lookups = find(Op.INDEX, step.dots[0].k)
+    is_partial = not find(Op.TRUEDIV, *(store.value for store in step.outputs))
     one_page = bool(lookups) and not any(step.key in e.free for e in lookups)
     return isinstance(step, Attention) and is_partial and one_page
 
 
 def _modifiers(step: Attention) -> Iterator[str]:
     arithmetic = _floats(step.score)
-    if cap := next((e for e in arithmetic if e.op == "tanh" and _is_term(e, arithmetic)), None):
-        factors = (x for e in arithmetic if e.op == "mul" and cap in e.args for x in e.args)
-        yield "soft cap" + "".join(f" {formula(x)}" for x in factors if x.op == "const")
-    distances = (e for e in arithmetic if e.op == "cast" and e.args[0].is_int)
+    if cap := next((e for e in arithmetic if e.op == Op.TANH and _is_term(e, arithmetic)), None):
+        factors = (x for e in arithmetic if e.op == Op.MUL and cap in e.args for x in e.args)
+        yield "soft cap" + "".join(f" {formula(x)}" for x in factors if x.op == Op.CONST)
+    distances = (e for e in arithmetic if e.op == Op.CAST and e.args[0].is_int)
     if bias := next((e for e in distances if step.key in _without_loads(e).free), None):
-        steps = (e for e in walk(_without_loads(bias)) if e.op in ("div", "mod"))
+        steps = (e for e in walk(_without_loads(bias)) if e.op in (Op.DIV, Op.MOD))
         is_straight = _is_term(bias, arithmetic) and not any(step.key in e.free for e in steps)
         yield "ALiBi" if is_straight else "scores that depend on position"
     results = [store.value for store in step.outputs]
-    extras = [x.args[0].attr for x in find("load", *find("exp", *results))]
+    extras = [x.args[0].attr for x in find(Op.LOAD, *find(Op.EXP, *results))]
     if any(isinstance(x, Ref) and _is_learned(x.base) for x in extras):
         yield "sinks"
-    if find("log", *results):
+    if find(Op.LOG, *results):
         yield "log-sum-exp"
 
 
@@ -373,7 +374,7 @@ def _is_term(part: Expr, arithmetic: list[Expr]) -> bool:
     above = (e for e in arithmetic if e is not part and part in walk(e))
     return all(
         e.op in _LINEAR
-        and not (e.op == "mul" and all(part in walk(x) or find("slot", x) for x in e.args))
+        and not (e.op == Op.MUL and all(part in walk(x) or find(Op.SLOT, x) for x in e.args))
         for e in above
     )
 
@@ -387,5 +388,5 @@ def _is_learned(node: Node) -> bool:
 
 def _without_loads(e: Expr, but: Expr | None = None) -> Expr:
     return scalar.substitute(
-        e, {x: x if x is but else slot(f"x{i}", x.dtype) for i, x in enumerate(find("load", e))}
+        e, {x: x if x is but else slot(f"x{i}", x.dtype) for i, x in enumerate(find(Op.LOAD, e))}
     )

@@ -7,6 +7,7 @@ import torch
 from compile_paged import lowering
 from compile_paged.ir import spec
 from compile_paged.ir.expr import find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter import attention, copies, expand, indexer, library, packed
 from compile_paged.lowering.aiter.staging import Plan, Unfit, require
@@ -46,9 +47,9 @@ def _plan(step: spec.Step) -> Plan:
         return plan
     for part in parts:
         require(not part.coupled, "its writes take effect in no particular order")
-        if find("reduce", *spec.expressions(part)):
+        if find(Op.REDUCE, *spec.expressions(part)):
             packed.quantise(plan, part)
-        elif find("load", *(store.address for store in part.stores)):
+        elif find(Op.LOAD, *(store.address for store in part.stores)):
             copies.write(plan, part)
         else:
             packed.gather(plan, part)

@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, depends, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter import layouts, library
 from compile_paged.lowering.aiter.layouts import Paging, Requests
@@ -89,8 +90,8 @@ def _finish(
     slots = {spec.PEAK: scalar.F0, spec.sum_slot(0): scalar.F1, spec.MIXED: mixed}
     outputs = spec.map_expressions(step.outputs, scalar.transform(slots.get))
     each = var("each", step.feature.extent)
-    largest = scalar.reduce("max", each, scalar.floating("abs", out[(*at, each)]))
-    is_right = scalar.all_of(is_standard, scalar.compare("lt", largest, const(math.inf)))
+    largest = scalar.reduce("max", each, scalar.floating(Op.ABS, out[(*at, each)]))
+    is_right = scalar.all_of(is_standard, scalar.compare(Op.LT, largest, const(math.inf)))
     redo = plan.array(torch.int32, scalar.count(rows))
     plan.scatter(nest(rows, *outputs, redo.store([position(rows)], scalar.negate(is_right))))
     plan.phases.append(dataclasses.replace(step, valid=is_set(redo[position(rows)])))
@@ -108,34 +109,34 @@ class _Score:
 
 def _score(step: spec.Attention, heads: Sequence[Expr]) -> _Score:
     score, dot, slope, cap = step.score, spec.dot_slot(0), None, 0.0
-    if score.op == "add":
+    if score.op == Op.ADD:
         score, bias = sorted(score.args, key=lambda e: dot not in e.free)
         # A softmax ignores what is the same for all keys, so any distance from the key will do.
-        casts = (e for e in find("cast", bias) if e.args[0].is_int and e.dtype == FLOAT)
+        casts = (e for e in find(Op.CAST, bias) if e.args[0].is_int and e.dtype == FLOAT)
         for distance in casts:
             rate, rest = algebra.coefficient(distance.args[0], step.key)
-            if rate.op == "const" and step.key not in rest.free:
+            if rate.op == Op.CONST and step.key not in rest.free:
                 found = forms.factor(bias, distance)
-                slope = found and scalar.floating("mul", found, const(float(rate.attr)))
+                slope = found and scalar.floating(Op.MUL, found, const(float(rate.attr)))
         require(slope and slope.free <= {*heads}, "the only bias that it adds is ALiBi")
-    if capped := find("tanh", score):
+    if capped := find(Op.TANH, score):
         outer = forms.factor(score, capped[-1])
-        require(outer and outer.op == "const" and outer.attr > 0, "its soft cap is a constant")
+        require(outer and outer.op == Op.CONST and outer.attr > 0, "its soft cap is a constant")
         assert outer is not None
-        score, cap = scalar.floating("mul", capped[-1].args[0], outer), outer.attr
+        score, cap = scalar.floating(Op.MUL, capped[-1].args[0], outer), outer.attr
     factor = forms.factor(score, dot)
     require(factor and not factor.free, "its scores are a product times one scale")
     assert factor is not None
-    scale = scalar.substitute(factor, dict.fromkeys(find("load", factor), scalar.F1))
-    require(scale.op == "const" and 0 < scale.attr < math.inf, "its scale is a positive constant")
-    descale = scalar.F1 if scale is factor else scalar.floating("truediv", factor, scale)
+    scale = scalar.substitute(factor, dict.fromkeys(find(Op.LOAD, factor), scalar.F1))
+    require(scale.op == Op.CONST and 0 < scale.attr < math.inf, "its scale is a positive constant")
+    descale = scalar.F1 if scale is factor else scalar.floating(Op.TRUEDIV, factor, scale)
     return _Score(scale.attr, descale, cap, slope)
 
 
 def _unified(plan: Plan, step: spec.Attention) -> None:
     assert step.feature is not None and step.value is not None
     attend, paging, dot = library.op("unified_attention"), Paging.of(step), step.dots[0]
-    lookups = [e for e in find("load", dot.k)[:-1] if step.key in e.free]
+    lookups = [e for e in find(Op.LOAD, dot.k)[:-1] if step.key in e.free]
     token, kv_heads, group = _axes(step, lookups[-1] if lookups else ZERO)
     require(len(kv_heads) <= 1, "its caches have one axis of heads")
     (keys, page), (values, value_page) = (
@@ -208,7 +209,7 @@ def _latent(step: spec.Attention) -> tuple[spec.Attention, int, int, float]:
     rank, rope = (constant(dot.axis.extent, "the latent's width") for dot in dots)
     require(is_power_of_two(rank) and is_power_of_two(rope), "its widths are powers of two from 16")
     require(
-        all(dot.k.op == "load" and dot.k.dtype == step.operands for dot in dots),
+        all(dot.k.op == Op.LOAD and dot.k.dtype == step.operands for dot in dots),
         "with a quantised latent it would round probabilities to 8 bits",
     )
     first, second = (scalar.substitute(dot.k, {dot.axis: ZERO}) for dot in dots)
@@ -221,8 +222,8 @@ def _latent(step: spec.Attention) -> tuple[spec.Attention, int, int, float]:
         "a token's features are not adjacent in the cache",
     )
     pair = (spec.dot_slot(0), spec.dot_slot(1))
-    scales = (forms.factor(step.score, scalar.floating("add", *x)) for x in (pair, pair[::-1]))
-    scale = next((x.attr for x in scales if x and x.op == "const"), None)
+    scales = (forms.factor(step.score, scalar.floating(Op.ADD, *x)) for x in (pair, pair[::-1]))
+    scale = next((x.attr for x in scales if x and x.op == Op.CONST), None)
     require(scale and scale > 0, "its MLA scores are a product times a positive constant")
     return dataclasses.replace(step, dots=dots), rank, rope, float(scale or 0)
 
@@ -275,8 +276,11 @@ def _sparse_mla(plan: Plan, step: spec.Attention) -> None:
     latent, width = joined.dots[0].k, const(rank + rope)
     offset, moving = static_part(strides_of(latent.args[1], [joined.dots[0].axis], "the cache")[1])
     slot = count_of(moving, width, "the cache has gaps between its tokens")
-    require(latent.args[0].op == "buffer", "it takes one cache to a call")
-    bounds = (scalar.compare("le", joined.lo, step.key), scalar.compare("lt", step.key, joined.hi))
+    require(latent.args[0].op == Op.BUFFER, "it takes one cache to a call")
+    bounds = (
+        scalar.compare(Op.LE, joined.lo, step.key),
+        scalar.compare(Op.LT, step.key, joined.hi),
+    )
     live = scalar.all_of(*bounds, joined.live)
     heads = [v for v in joined.rows if v not in live.free]
     tokens = [v for v in (*joined.batch, *joined.rows) if v not in heads]

@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Expr, const, find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.aiter import library
 from compile_paged.lowering.aiter.staging import (
     Frame,
@@ -55,14 +56,14 @@ def run_of(buffer: Expr, dtype: torch.dtype, address: Expr, columns: tuple[Expr,
     """`columns` are in memory order."""
     rest = algebra.sub(address, position(columns))
     require(not rest.free & {*columns}, "its caches keep each token's row whole")
-    require(buffer.op == "buffer", "it takes one cache to a call")
+    require(buffer.op == Op.BUFFER, "it takes one cache to a call")
     return Run(buffer, dtype, scalar.count(columns), *static_part(rest))
 
 
 def ends(store: spec.Store) -> tuple[Run, Run]:
     """Where the store writes, and where it reads."""
     value = store.value
-    require(value.op == "load" and value.dtype == store.dtype, "it cannot compute what it stores")
+    require(value.op == Op.LOAD and value.dtype == store.dtype, "it cannot compute what it stores")
     require(store.dtype.itemsize in _CARRIERS, "it does not move 8-byte elements")
     order = dense_order(algebra.partition(store.address, store.columns)[0], store.columns)
     require(order is not None, "its caches keep each token's row whole")
@@ -125,7 +126,7 @@ def moves_blocks(step: spec.Scatter) -> bool:
     """Whether rows go from looked-up places to looked-up places."""
     stores = [store for part in step.nests for store in part.stores]
     return all(
-        s.value.op == "load" and find("load", s.address) and find("load", s.value.args[1])
+        s.value.op == Op.LOAD and find(Op.LOAD, s.address) and find(Op.LOAD, s.value.args[1])
         for s in stores
     )
 

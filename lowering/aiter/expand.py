@@ -6,6 +6,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, ONE, ZERO, Expr, const, load
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter import library
 from compile_paged.lowering.aiter.staging import (
@@ -25,7 +26,7 @@ RANK, BF16 = 512, torch.bfloat16
 
 
 def _scale(store: spec.Store, term: Expr) -> Expr | None:
-    value = store.value.args[0] if store.value.op == "cast" else store.value
+    value = store.value.args[0] if store.value.op == Op.CAST else store.value
     return forms.factor(value, term) if store.dtype == BF16 else None
 
 
@@ -53,7 +54,9 @@ def plan(step: spec.Expand) -> Plan:
         is_power_of_two(rope, 1) and min(nope, v_width) >= 16, "it cannot tile these head sizes"
     )
 
-    require(latent.op == "load" and latent.args[0].op == "buffer", "the latent is converted first")
+    require(
+        latent.op == Op.LOAD and latent.args[0].op == Op.BUFFER, "the latent is converted first"
+    )
     if latent.dtype != BF16:
         library.require_native(latent.dtype)
     first = algebra.sub(latent.args[1], step.axis)
@@ -72,7 +75,7 @@ def plan(step: spec.Expand) -> Plan:
     assert scale is not None
     require(latent.dtype != BF16 or scale is scalar.F1, "it ignores the scale of a bfloat16 cache")
 
-    require(k.weight.op == "load" and k.weight.dtype == BF16, "the weight is converted first")
+    require(k.weight.op == Op.LOAD and k.weight.dtype == BF16, "the weight is converted first")
     source, start = k.weight.args[0], static_part(k.weight.args[1])[0]
     for product, row in ((k, 0), (v, nope)):
         head, column = product.store.columns

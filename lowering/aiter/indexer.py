@@ -11,6 +11,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, find, load, var
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter import library
 from compile_paged.lowering.aiter.staging import (
@@ -47,7 +48,7 @@ class _Logits:
     def __init__(self, plan: Plan, step: spec.Indexer, least_heads: int) -> None:
         self.plan, self.step, self.dot = plan, step, step.dots[0]
         product = spec.dot_slot(0)
-        relus = [e for e in find("max", step.term) if product in e.free and e.args[1] is scalar.F0]
+        relus = [e for e in find(Op.MAX, step.term) if product in e.free and e.args[1] is scalar.F0]
         require(len(relus) == 1, "its logits are a weighted sum of ReLUs")
         weight, scale = forms.factor(step.term, relus[0]), forms.factor(relus[0].args[0], product)
         require(weight and step.key not in weight.free, "its weights are the same for all keys")
@@ -56,7 +57,7 @@ class _Logits:
         self.scale, self.rows = scale, (*step.batch, *step.rows)
         self.row, count = position(self.rows), scalar.count(self.rows)
         self.live = scalar.all_of(
-            scalar.compare("le", step.lo, step.key), scalar.compare("lt", step.key, step.hi)
+            scalar.compare(Op.LE, step.lo, step.key), scalar.compare(Op.LT, step.key, step.hi)
         )
         self.suspect = plan.array(torch.int32, 1)
         self.sums = plan.array(FLOAT, count, step.key.extent)
@@ -88,8 +89,8 @@ class _Logits:
     def _check(self, keys: tuple[Expr, ...], used: Expr, k: Expr, scale: Expr) -> None:
         q, axis = self.dot.q, self.dot.axis
         is_fair = scalar.all_of(
-            scalar.compare("ge", scale, scalar.F0),
-            scalar.compare("lt", scale, const(math.inf)),
+            scalar.compare(Op.GE, scale, scalar.F0),
+            scalar.compare(Op.LT, scale, const(math.inf)),
             _has_no_nan(k, axis),
         )
         flag, queries = self.suspect.store([ZERO], ONE), (*self.rows, self.step.head)
@@ -113,7 +114,7 @@ class _Logits:
             plan.array(self.dot.k.dtype, key.extent, axis.extent),
         )
         plan.scatter(nest((), end.store([ZERO], scalar.reduce("max", row, self.step.hi))))
-        used = scalar.compare("lt", key, end[ZERO])
+        used = scalar.compare(Op.LT, key, end[ZERO])
         plan.scatter(nest([key], keys.store([key, axis], self.dot.k, axis), valid=used))
         return _Keys(keys, keys[key, axis], used)
 
@@ -145,7 +146,7 @@ class _Logits:
             records.store([record, axis], values, axis),
             spec.Store(records.buffer, FLOAT, scale_at, self.scale),
         )
-        is_read = scalar.compare("lt", key, step.hi)
+        is_read = scalar.compare(Op.LT, key, step.hi)
         plan.scatter(
             nest(keys, *stores, valid=used),
             nest((*self.rows, key), table.store([self.row, key], record), valid=is_read),
@@ -168,7 +169,7 @@ def _any(condition: Expr, variables: tuple[Expr, ...]) -> Expr:
 
 def _has_no_nan(x: Expr, axis: Expr) -> Expr:
     largest = scalar.reduce("max", axis, x)
-    return scalar.compare("eq", largest, largest)
+    return scalar.compare(Op.EQ, largest, largest)
 
 
 def plan(step: spec.Indexer) -> Plan:
@@ -176,10 +177,10 @@ def plan(step: spec.Indexer) -> Plan:
     require(step.pool == "sum", "its logits are a sum over heads")
     require(step.live is TRUE and step.valid is TRUE, "the mask is not a range of keys")
     k, width = step.dots[0].k, constant(step.dots[0].axis.extent, "the width")
-    require(k.op == "load" and k.args[0].op == "buffer", "the keys need converting first")
+    require(k.op == Op.LOAD and k.args[0].op == Op.BUFFER, "the keys need converting first")
     library.require_native(k.dtype)
     require(is_power_of_two(width, 32) and width <= 256, "its keys are 32, 64, 128 or 256 wide")
-    is_paged = any(step.key in x.free for x in find("load", k.args[1]))
+    is_paged = any(step.key in x.free for x in find(Op.LOAD, k.args[1]))
     is_decode = is_paged and algebra.at_most(scalar.count(step.rows), MAX_PAGED_TOKENS)
     if is_paged and not is_decode:
         require(not step.runs, "it needs to know on the host where each packed request begins")
@@ -225,7 +226,7 @@ def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_decode: bool) ->
     rows, row, key = staged.rows, staged.row, step.key
     logit = scalar.substitute(step.logit, {spec.HEAD_SUM: staged.sums[row, key]})
     # A top-k on the bits would rank a NaN by its sign.
-    logit = scalar.where(scalar.compare("ne", logit, logit), const(math.nan), logit)
+    logit = scalar.where(scalar.compare(Op.NE, logit, logit), const(math.nan), logit)
     logits = plan.array(FLOAT, *staged.sums.shape)
     plan.scatter(*logits.either((*rows, key), [row, key], staged.live, logit, step.fill))
     slots = {spec.LOGIT: logits[row, key]}

@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, const, find, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter.staging import (
     Plan,
@@ -50,21 +51,21 @@ class Paging:
     def overlaps(self, lo: Expr, hi: Expr) -> Expr:
         start = algebra.mul(self.block, self.size)
         end = algebra.add(start, self.size)
-        return scalar.all_of(scalar.compare("lt", start, hi), scalar.compare("lt", lo, end))
+        return scalar.all_of(scalar.compare(Op.LT, start, hi), scalar.compare(Op.LT, lo, end))
 
     def cache(self, e: Expr, heads: Sequence[Expr], axis: Expr) -> tuple[View, Expr]:
         """`e` as a `[pages, page size, heads, features]` view, and its page number."""
-        require(e.op == "load" and e.args[0].op == "buffer", "the cache needs converting first")
+        require(e.op == Op.LOAD and e.args[0].op == Op.BUFFER, "the cache needs converting first")
         (head,) = heads or [var("head", ONE)]
         axes = (self.offset, head, axis)
         strides, rest = strides_of(self.split(e.args[1]), axes, "a page of the cache")
         require(strides[-1] is ONE, "a head's features are not adjacent in the cache")
         offset, moving = static_part(rest)
-        require(find("load", moving), "pages are not chosen by a table")
+        require(find(Op.LOAD, moving), "pages are not chosen by a table")
         strides.insert(0, algebra.common_stride([moving]))
         strides[2] = strides[2] if heads else axis.extent
         page = count_of(moving, strides[0], "pages are not evenly spaced")
-        is_short = page.op != "sum" or algebra.at_most(axis.extent, strides[0])  # for int32
+        is_short = page.op != Op.SUM or algebra.at_most(axis.extent, strides[0])  # for int32
         require(is_short, "pages are not evenly spaced")
         shape = (None, *(v.extent for v in axes))
         return View(e.args[0], e.dtype, offset, shape, tuple(strides)), page
@@ -73,7 +74,7 @@ class Paging:
 def _unclamped(e: Expr) -> Expr:
     def rule(x: Expr) -> Expr | None:
         moving = [a for a in x.args if not a.static]
-        return _unclamped(moving[0]) if x.op in ("min", "max") and len(moving) == 1 else None
+        return _unclamped(moving[0]) if x.op in (Op.MIN, Op.MAX) and len(moving) == 1 else None
 
     return scalar.transform(rule)(e)
 
@@ -83,8 +84,8 @@ def window(step: spec.Tiled) -> int | None:
     if step.lo is ZERO:
         return None
     lo, hi = _unclamped(step.lo), _unclamped(step.hi)
-    gaps = (algebra.sub(e, lo) for e in walk(hi) if e.is_int and e.op != "buffer")
-    widths = [gap.attr for gap in gaps if gap.op == "const" and gap.attr > 0]
+    gaps = (algebra.sub(e, lo) for e in walk(hi) if e.is_int and e.op != Op.BUFFER)
+    widths = [gap.attr for gap in gaps if gap.op == Op.CONST and gap.attr > 0]
     require(widths, "its masks are causal, or a causal window of constant width")
     return int(widths[-1])
 
@@ -115,8 +116,8 @@ def stage_requests(
         tokens, longest = algebra.mul(count, token.extent), token.extent
     else:
         own = step.runs.value
-        is_linear = any(e.op == "sum" and token in e.args for e in walk(step.hi))
-        require(own.op == "index" and is_linear, "packed tokens may not be in order of position")
+        is_linear = any(e.op == Op.SUM and token in e.args for e in walk(step.hi))
+        require(own.op == Op.INDEX and is_linear, "packed tokens may not be in order of position")
         require(not variables, "its packed batches have one axis")
         count, tokens, longest = own.args[1], token.extent, algebra.maximum(token.extent, 2)
         variables = [request := var("request", count)]
@@ -127,14 +128,14 @@ def stage_requests(
         row, rows = algebra.add(algebra.mul(own, token.extent), token), token.extent
         first, last, after, is_placed = ZERO, algebra.sub(rows, 1), token.extent, TRUE
     else:
-        later = scalar.where(scalar.compare("ge", own, edge), token, tokens)
+        later = scalar.where(scalar.compare(Op.GE, own, edge), token, tokens)
         plan.scatter(nest([edge], starts.store([edge], scalar.reduce("min", token, later))))
         row, after = token, starts[algebra.add(request, 1)]
         rows = algebra.sub(after, starts[request])
         first = algebra.minimum(starts[request], algebra.sub(tokens, 1))
         last = algebra.maximum(algebra.sub(after, 1), 0)
         is_placed = scalar.all_of(
-            scalar.compare("le", starts[request], token), scalar.compare("lt", token, after)
+            scalar.compare(Op.LE, starts[request], token), scalar.compare(Op.LT, token, after)
         )
 
     def at(e: Expr, point: Expr) -> Expr:
@@ -146,7 +147,7 @@ def stage_requests(
     lengths = plan.array(torch.int32, count)
     blocks = algebra.add(algebra.div(algebra.add(step.key.extent, longest), paging.size), 1)
     table, block = plan.array(torch.int32, count, blocks), var("block", blocks)
-    is_read = scalar.all_of(paging.overlaps(lo, hi), scalar.compare("ge", rows, ONE))
+    is_read = scalar.all_of(paging.overlaps(lo, hi), scalar.compare(Op.GE, rows, ONE))
     entries = table.either(
         [*variables, paging.block], [request, paging.block], is_read, at(page, first), ZERO
     )
@@ -157,12 +158,12 @@ def stage_requests(
     assumed = algebra.add(lengths[request], token, algebra.sub(1, after))
     is_standard = scalar.all_of(
         is_placed,
-        scalar.compare("eq", step.hi, assumed),
+        scalar.compare(Op.EQ, step.hi, assumed),
         scalar.compare(
-            "eq", step.lo, algebra.maximum(algebra.sub(assumed, width), 0) if width else ZERO
+            Op.EQ, step.lo, algebra.maximum(algebra.sub(assumed, width), 0) if width else ZERO
         ),
-        scalar.compare("le", lo, step.lo),
-        scalar.compare("le", step.hi, hi),
+        scalar.compare(Op.LE, lo, step.lo),
+        scalar.compare(Op.LE, step.hi, hi),
     )
     if step.runs is not None:
         is_standard = scalar.substitute(is_standard, {request: own})

@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.aiter import copies, library
 from compile_paged.lowering.aiter.copies import Run
 from compile_paged.lowering.aiter.staging import (
@@ -30,7 +31,7 @@ _SCALE = "its scale is a key's largest magnitude, from 1e-4, over FP8's; perhaps
 
 def _pages(run: Run) -> tuple[View, Expr, Expr, int]:
     """The cache as AITER declares it, the run's page and place in it, and the page size."""
-    places = [e for e in run.moving.args if e.op == "mod" and e.args[1].op == "const"]
+    places = [e for e in run.moving.args if e.op == Op.MOD and e.args[1].op == Op.CONST]
     require(run.width is const(WIDTH) and run.dtype.itemsize == 1 and places, _LAYOUT)
     place, size = places[0], places[0].args[1].attr
     row, pitch = const(WIDTH + 4), const(size * (WIDTH + 4))
@@ -46,7 +47,7 @@ def _scale_stores(scale: Expr, buffer: Expr, start: Expr, given: spec.Store) -> 
     ways = [spec.Store(buffer, FLOAT, word, scale), spec.Store(buffer, torch.int32, word, bits)]
     for byte in given.columns:
         if byte.extent is const(4):
-            value = scalar.cast(scalar.bitwise("shr", bits, algebra.mul(byte, 8)), torch.uint8)
+            value = scalar.cast(scalar.bitwise(Op.SHR, bits, algebra.mul(byte, 8)), torch.uint8)
             ways.append(spec.Store(buffer, torch.uint8, algebra.add(start, byte), value, (byte,)))
     return ways
 
@@ -57,36 +58,36 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
     values, scales = sorted(part.stores, key=lambda s: scalar.count(s.columns) is not const(WIDTH))
     run = copies.run_of(values.buffer, values.dtype, values.address, values.columns)
     cache, page, place, size = _pages(run)
-    code = values.value.args[0] if values.value.op == "bitcast" else values.value
-    require(code.op == "cast" and len(values.columns) == 1, _LAYOUT)
+    code = values.value.args[0] if values.value.op == Op.BITCAST else values.value
+    require(code.op == Op.CAST and len(values.columns) == 1, _LAYOUT)
     library.require_native(code.dtype)
     top, ratio = const(torch.finfo(code.dtype).max), code.args[0]
-    while ratio.op in ("min", "max") and ratio.args[1].attr == top.attr * (
-        1 - 2 * (ratio.op == "max")
+    while ratio.op in (Op.MIN, Op.MAX) and ratio.args[1].attr == top.attr * (
+        1 - 2 * (ratio.op == Op.MAX)
     ):
         ratio = ratio.args[0]  # a clamp to the type's range, which the scale has ensured
     require(
-        ratio.op == "truediv" and ratio.args[0].op == "load", "it divides stored keys by a scale"
+        ratio.op == Op.TRUEDIV and ratio.args[0].op == Op.LOAD, "it divides stored keys by a scale"
     )
     key, scale = ratio.args
     (column,), each = (
         values.columns,
-        find("reduce", scale)[0].args[0] if find("reduce", scale) else ONE,
+        find(Op.REDUCE, scale)[0].args[0] if find(Op.REDUCE, scale) else ONE,
     )
     largest = scalar.reduce(
-        "max", each, scalar.floating("abs", scalar.substitute(key, {column: each}))
+        "max", each, scalar.floating(Op.ABS, scalar.substitute(key, {column: each}))
     )
-    require(each.op == "var" and each.extent is column.extent, _SCALE)
-    peak = scalar.floating("max", largest, const(1e-4))
-    theirs = scalar.floating("truediv", peak, top)
+    require(each.op == Op.VAR and each.extent is column.extent, _SCALE)
+    peak = scalar.floating(Op.MAX, largest, const(1e-4))
+    theirs = scalar.floating(Op.TRUEDIV, peak, top)
     # On a GPU, eager divides by a constant as a product with its reciprocal.
-    formulas = [theirs, scalar.floating("mul", peak, _reciprocal(top))]
+    formulas = [theirs, scalar.floating(Op.MUL, peak, _reciprocal(top))]
     is_rounded = scale not in formulas
     if is_rounded:
-        exponents = [scalar.floating("ceil", scalar.floating("log2", x)) for x in formulas]
-        theirs = scalar.floating("exp2", exponents[0])
-        powers = [scalar.floating("pow", const(2.0), x) for x in exponents]
-        require(scale in (*powers, *(scalar.floating("exp2", x) for x in exponents)), _SCALE)
+        exponents = [scalar.floating(Op.CEIL, scalar.floating(Op.LOG2, x)) for x in formulas]
+        theirs = scalar.floating(Op.EXP2, exponents[0])
+        powers = [scalar.floating(Op.POW, const(2.0), x) for x in exponents]
+        require(scale in (*powers, *(scalar.floating(Op.EXP2, x) for x in exponents)), _SCALE)
     start = algebra.add(run.offset, algebra.mul(page, size * (WIDTH + 4)), size * WIDTH)
     start = algebra.add(start, algebra.mul(place, 4))
     require(scales in _scale_stores(scale, run.buffer, start, scales), _LAYOUT)
@@ -98,13 +99,13 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
     # Its maximum ignores NaN, and it multiplies by the scale's reciprocal, which may round a code
     # the other way. Rows whose bytes would differ are left to our own kernel.
     agrees = scalar.all_of(
-        scalar.compare("lt", largest, const(math.inf)), scalar.compare("eq", scale, theirs)
+        scalar.compare(Op.LT, largest, const(math.inf)), scalar.compare(Op.EQ, scale, theirs)
     )
     if not is_rounded:
-        their_code = scalar.cast(scalar.floating("mul", key, _reciprocal(theirs)), code.dtype)
-        is_same = scalar.cast(scalar.compare("eq", code, their_code), FLOAT)
+        their_code = scalar.cast(scalar.floating(Op.MUL, key, _reciprocal(theirs)), code.dtype)
+        is_same = scalar.cast(scalar.compare(Op.EQ, code, their_code), FLOAT)
         all_same = scalar.reduce("min", column, is_same)
-        agrees = scalar.all_of(agrees, scalar.compare("eq", all_same, scalar.F1))
+        agrees = scalar.all_of(agrees, scalar.compare(Op.EQ, all_same, scalar.F1))
     slot = scalar.where(agrees, algebra.add(algebra.mul(page, size), place), const(-1))
     slots = copies.stage_slots(plan, part.rows, slot, part.valid)
 
@@ -113,12 +114,12 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
         pages, scale_format = frame[cache].view(code.dtype), "ue8m0" if is_rounded else ""
         write(frame[keys], pages, frame[slots], WIDTH, scale_format)
 
-    is_left = scalar.all_of(part.valid, scalar.compare("lt", slots[position(part.rows)], ZERO))
+    is_left = scalar.all_of(part.valid, scalar.compare(Op.LT, slots[position(part.rows)], ZERO))
     plan.scatter(dataclasses.replace(part, valid=is_left))
 
 
 def _reciprocal(x: Expr) -> Expr:
-    return scalar.floating("truediv", scalar.F1, x)
+    return scalar.floating(Op.TRUEDIV, scalar.F1, x)
 
 
 def gather(plan: Plan, part: spec.Nest) -> None:

@@ -18,6 +18,7 @@ from compile_paged import lowering
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, buffer, find, load, size
 from compile_paged.ir.formula import describe
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.reference.grid import memory
 
 MAX_OFFSET = 2**31 - 1  # AMD's buffer loads take 32-bit offsets, in bytes
@@ -33,7 +34,7 @@ def require(condition: Any, reason: str) -> None:
 
 
 def constant(e: Expr, what: str) -> int:
-    require(e.op == "const", f"{what} is not a constant")
+    require(e.op == Op.CONST, f"{what} is not a constant")
     return int(e.attr)
 
 
@@ -148,8 +149,8 @@ class Plan:
         self._arrays: list[Staged] = []
         self._chunks: tuple[Expr, Expr, Expr] | None = None
         roots = list(spec.expressions(step))
-        self._buffers = 1 + max(e.attr for e in find("buffer", *roots))
-        self._sizes = 1 + max((e.attr[0] for e in find("size", *roots)), default=-1)
+        self._buffers = 1 + max(e.attr for e in find(Op.BUFFER, *roots))
+        self._sizes = 1 + max((e.attr[0] for e in find(Op.SIZE, *roots)), default=-1)
 
     def array(self, dtype: torch.dtype, *shape: Expr | int) -> Staged:
         name = buffer(self._buffers + len(self._arrays), dtype)
@@ -220,7 +221,7 @@ class Plan:
 
 def _meet(some: tuple[spec.Nest, ...], others: tuple[spec.Nest, ...]) -> bool:
     return any(
-        store.buffer in find("buffer", *spec.expressions(touching))
+        store.buffer in find(Op.BUFFER, *spec.expressions(touching))
         for writing, touching in ((some, others), (others, some))
         for part in writing
         for store in part.stores
@@ -232,4 +233,4 @@ def nest(rows: Sequence[Expr], *stores: spec.Store, valid: Expr = TRUE) -> spec.
 
 
 def is_set(flag: Expr) -> Expr:
-    return scalar.compare("ne", flag, ZERO)
+    return scalar.compare(Op.NE, flag, ZERO)

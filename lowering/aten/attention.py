@@ -10,6 +10,7 @@ from torch import Tensor
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.aten.grid import Grid
 
 Slots = dict[Expr, Tensor]
@@ -18,7 +19,7 @@ Slots = dict[Expr, Tensor]
 def live_keys(step: spec.Tiled, rows: Grid, axis: Expr) -> Grid:
     """`axis` is the key, or the part of it that `rows` does not give."""
     keys = rows.over(axis)
-    inside = (scalar.compare("le", step.lo, step.key), scalar.compare("lt", step.key, step.hi))
+    inside = (scalar.compare(Op.LE, step.lo, step.key), scalar.compare(Op.LT, step.key, step.hi))
     return keys.only(scalar.all_of(*inside)).only(step.live)
 
 

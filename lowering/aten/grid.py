@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import BOOL, INT, ZERO, Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.aten import rows
 from compile_paged.lowering.aten.memory import Memory, movable, retyped
@@ -103,22 +104,22 @@ class Grid:
         return torch.full((), value, dtype=dtype, device=self.device)
 
     def _evaluate(self, e: Expr) -> Tensor:
-        if e.op in ("const", "size"):
+        if e.op in (Op.CONST, Op.SIZE):
             return self._constant(self.size(e), e.dtype)
-        if e.op == "load":
+        if e.op == Op.LOAD:
             return self._gather(e, e.dtype).to(compute_type(e.dtype))
-        if e.op == "reduce":
+        if e.op == Op.REDUCE:
             inner = self.over(e.args[0])
             body = inner.spread(inner(e.args[1]), e.args[0])
             return body.amax(-1) if e.attr == "max" else body.amin(-1)
         args = [self(a) for a in e.args]
-        if e.op == "sum":
+        if e.op == Op.SUM:
             terms = (x if c == 1 else x * c for x, c in zip(args, e.attr[0], strict=True))
             total = functools.reduce(operator.add, terms)
             return total + e.attr[1] if e.attr[1] else total
-        if e.op == "index":
+        if e.op == Op.INDEX:
             return self._checked(args[0], args[1], wraps=e.attr)
-        if e.op in ("cast", "bitcast"):
+        if e.op in (Op.CAST, Op.BITCAST):
             narrow = args[0].to(e.attr).view(e.dtype) if e.attr else args[0].to(e.dtype)
             return narrow.to(compute_type(e.dtype))
         return POINTWISE[e.op](*args)
@@ -181,7 +182,7 @@ class Grid:
         grid = self.over(*(c for c in store.columns if c not in self.axes))
         own = self.memory[store.buffer.attr].dtype
         bits = movable(own if own.itemsize == store.dtype.itemsize else store.dtype)
-        if store.value.op == "load" and store.value.dtype == store.dtype:
+        if store.value.op == Op.LOAD and store.value.dtype == store.dtype:
             value = grid._gather(store.value, bits)
         else:
             value = retyped(grid(store.value).to(store.dtype), bits)
@@ -206,7 +207,7 @@ class Grid:
             if statically_known_true(length == 0):
                 return
             table = retyped(self.memory[store.buffer.attr], bits).view(length // width, width)
-            if find("index", store.address) and self.memory.sound is not None:
+            if find(Op.INDEX, store.address) and self.memory.sound is not None:
                 conditions.append(self.memory.sound)
             new = value.contiguous()
             if conditions or not layout.dense:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, ZERO, Expr, find
+from compile_paged.ir.operations import Op
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def _widths(address: Expr) -> Iterator[Expr]:
         if moving and coefficient > 0:
             stride = algebra.mul(coefficient, *(atom for atom in monomial if atom.static))
             yield stride
-            if len(moving) == 1 and moving[0].op == "var":
+            if len(moving) == 1 and moving[0].op == Op.VAR:
                 yield algebra.mul(stride, moving[0].extent)
 
 
@@ -48,7 +49,7 @@ def split(address: Expr, axes: Sequence[Expr], tiles: Callable[[Expr], bool]) ->
     for width in dict.fromkeys(_widths(address)):
         row, column = algebra.divide(address, width)
         inner = tuple(v for v in axes if v in column.free)
-        if len(inner) < len(column.free) or column.free & row.free or find("load", column):
+        if len(inner) < len(column.free) or column.free & row.free or find(Op.LOAD, column):
             continue
         points = scalar.count(inner)
         order = dense_order(column, inner) if points is width else None

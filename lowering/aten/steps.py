@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra, spec
 from compile_paged.ir.expr import ONE, ZERO, Expr, const, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aten import attention
 from compile_paged.lowering.aten.grid import Grid
@@ -20,7 +21,7 @@ Attend = Callable[[spec.Attention, Grid], None]
 
 def specialised(step: T, sizes: Sequence[Any] | Mapping[int, int]) -> T:
     """With constants for the sizes that are plain ints, so that addresses fold."""
-    slots = find("size", *spec.expressions(step))
+    slots = find(Op.SIZE, *spec.expressions(step))
     known = {e: const(sizes[e.attr[0]]) for e in slots if isinstance(sizes[e.attr[0]], int)}
     return forms.substituted(step, known)
 

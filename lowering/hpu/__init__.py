@@ -9,6 +9,7 @@ import torch
 from compile_paged.ir import spec
 from compile_paged.ir.expr import find
 from compile_paged.ir.formula import describe
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import Kernel, forms
 from compile_paged.lowering.aten import steps
 from compile_paged.lowering.aten.grid import Grid
@@ -51,7 +52,7 @@ def run(step: spec.Step, grid: Grid, workspace: int, capacity: int | None = None
 
 def bounds(step: spec.Step) -> tuple[spec.Attention, int] | None:
     """An attention step less all that `live_blocks` does not read, and its block size."""
-    if not isinstance(step, spec.Attention) or find("pick", *spec.expressions(step)):
+    if not isinstance(step, spec.Attention) or find(Op.PICK, *spec.expressions(step)):
         return None
     return blocks.only_bounds(forms.without_runs(step)), blocks.block_size(step)
 

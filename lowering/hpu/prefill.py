@@ -9,6 +9,7 @@ from torch import Tensor
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
 from compile_paged.lowering.aten import attention
 from compile_paged.lowering.aten.grid import Grid
@@ -18,7 +19,7 @@ from compile_paged.lowering.hpu import blocks, bridge
 def _scale(step: spec.Attention) -> float | None:
     """The softmax scale, if the step is nothing more than masked SDPA."""
     scale = forms.factor(step.score, spec.dot_slot(0))
-    if scale is None or scale.op != "const" or len(step.dots) > 1 or step.feature is None:
+    if scale is None or scale.op != Op.CONST or len(step.dots) > 1 or step.feature is None:
         return None
     is_plain = step.weight is scalar.F1 and step.feature.extent is step.dots[0].axis.extent
     fits = step.operands == step.probabilities and step.operands in (torch.bfloat16, torch.float32)

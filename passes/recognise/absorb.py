@@ -14,6 +14,7 @@ import torch
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import ZERO, Expr, depends, find, load, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
@@ -31,7 +32,7 @@ def _projection(products: tiles.Products, e: Expr, name: str) -> tuple[Expr, Exp
         return None
     axis = var(name, lifter.extent(e))
     term = lifter.close(lifter.open(e, axis))
-    if term.op != "mul" or sum(key in x.free for x in term.args) != 1:
+    if term.op != Op.MUL or sum(key in x.free for x in term.args) != 1:
         return None
     row, weight = sorted(term.args, key=lambda x: key not in x.free)
     if not tiles.caches(scene, key, row):
@@ -80,7 +81,7 @@ class Products(tiles.Products):
         dtype = nodes.value(node).dtype
         moved, address = scratch(f"queries{len(self.before)}", self, axes, dtype)
         self.before.append(_product(dot, inner, Store(moved, dtype, address, ZERO)))
-        product = self.add(inner, scalar.floating("mul", load(moved, address, dtype), row))
+        product = self.add(inner, scalar.floating(Op.MUL, load(moved, address, dtype), row))
         return factors.product([product, *scales])
 
 

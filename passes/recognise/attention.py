@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ONE, ZERO, Expr, depends, find, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import MIXED, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -30,7 +31,7 @@ def recognise(scene: Scene, root: Node) -> list[Fusion]:
     those that feed it or are of other scores: those have ops before it."""
     chain = tiles.follow(scene, root, lambda node, user: _continues(scene, node, user))
     main = _match(scene, chain)
-    products = [closed.attr.node for closed in main.products.closed if closed.op == "closed"]
+    products = [closed.attr.node for closed in main.products.closed if closed.op == Op.CLOSED]
     products = products or [n for n in main.lifter.seen if scene.survey[n] & Role.SOFT][:1]
     region, reductions = survivors.frontier(
         scene, [p for p in products if p is not root], [root], scene.survey.attention, "scores"
@@ -129,7 +130,7 @@ class _Match:
             tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
             body = self.products.of_one_element(body)
         if not self.products.dots:
-            exponentials = find("exp", body)
+            exponentials = find(Op.EXP, body)
             tiles.require_visible(scene, self.lifter, self.key, Role.PAGED, "scores", *exponentials)
             raise Unrelated("the scores are no product of queries and keys")
         keys = [d.k for d in self.products.dots]
@@ -157,7 +158,7 @@ class _Match:
         """(the node's value, the reduction in it, the key)."""
         result = self.lifter.at(node, index, self.scene.memory.position[node] + 1)
         root = self.root if node is self.top else node
-        own = [c for c in find("closed", result) if c.attr.node is root]
+        own = [c for c in find(Op.CLOSED, result) if c.attr.node is root]
         if not own:
             why = self.lifter.opaque.get(self.scene.memory.ref(root, 0))
             raise why or Unrelated("nothing is summed")
@@ -173,14 +174,18 @@ class _Match:
 
         def products(reduction: Expr, at: Expr) -> set[Expr]:
             term = self.lifter.open(reduction, at)
-            return {c for c in find("closed", term) if tiles.is_product(c, key)}
+            return {c for c in find(Op.CLOSED, term) if tiles.is_product(c, key)}
 
         place = var("place", key.extent)
-        (place,) = digits.refine((place,), lambda at: find("closed", self.lifter.open(closed, *at)))
+        (place,) = digits.refine(
+            (place,), lambda at: find(Op.CLOSED, self.lifter.open(closed, *at))
+        )
         parts = digits.variables(place)
         if not 1 < len(parts) <= MAX_KEY_AXES:
             return key
-        statistics = [c for c in find("closed", self.lifter.open(closed, key)) if key not in c.free]
+        statistics = [
+            c for c in find(Op.CLOSED, self.lifter.open(closed, key)) if key not in c.free
+        ]
         alike = [c for c in statistics if self.lifter.extent(c) is key.extent]
         theirs = {p for statistic in alike for p in products(statistic, key)}
         for order in itertools.permutations(parts) if theirs else ():
@@ -195,7 +200,7 @@ class _Match:
         term = self.lifter.open(closed, self._position(closed, key))
         found = [result, *tiles.opened(self.lifter, term, key)]
         if not digits.splits(found, digits.variables(*index)):
-            divisions = [e for e in walk(*found) if e.op in ("div", "mod") and key not in e.free]
+            divisions = [e for e in walk(*found) if e.op in (Op.DIV, Op.MOD) and key not in e.free]
             self.scene.sizes.fix_divisors(divisions)
         return found
 
@@ -282,13 +287,13 @@ class _Match:
 
         def theirs(index: Index) -> list[Expr]:
             closed = self._lift(node, index)[1]
-            products = find("closed", self.lifter.open(closed, self.key))
+            products = find(Op.CLOSED, self.lifter.open(closed, self.key))
             return [place(c) for c in products if c.attr == ours.attr][:1]
 
         mismatch = Mismatch("the statistic is not one for each row")
         index = digits.refine(digits.fresh(self.scene.sizes.shape(node), "j"), theirs)
         self.scene.sizes.fix_divisors(theirs(index))
-        own, target = digits.variables(*index), place(ours) if ours.op == "closed" else ONE
+        own, target = digits.variables(*index), place(ours) if ours.op == Op.CLOSED else ONE
         mapping = {}
         for v in own:
             stride = next((algebra.coefficient(flat, v)[0] for flat in theirs(index)), None)

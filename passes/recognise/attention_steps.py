@@ -21,6 +21,7 @@ from compile_paged.ir.expr import (
     load,
     var,
 )
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F0, F1, NEG_INF, floating
 from compile_paged.ir.spec import PEAK, Attention, Dot, Store
 from compile_paged.passes.decline import Decline
@@ -53,7 +54,7 @@ class Draft:
         return frozenset(map(spec.dot_slot, range(len(self.dots))))
 
     def scaled(self, core: Expr) -> Expr:
-        return floating("mul", core, const(self.slope))
+        return floating(Op.MUL, core, const(self.slope))
 
 
 def steps(draft: Draft) -> tuple[Attention, ...]:
@@ -84,10 +85,10 @@ def steps(draft: Draft) -> tuple[Attention, ...]:
     first = _step(draft, core, live, [*draft.outputs, Store(peaks, FLOAT, row, PEAK)])
     peak = load(peaks, row, FLOAT)
     if leaks:
-        return first, _empty_rows(draft, gated, scalar.compare("eq", peak, NEG_INF))
+        return first, _empty_rows(draft, gated, scalar.compare(Op.EQ, peak, NEG_INF))
     # Under a finite fill, a row with no score well above it gives whatever eager's roundings make
     # of the whole row. Such rows are rare, and are done again at full width.
-    doubtful = scalar.compare("le", peak, const(masks.MARGIN))
+    doubtful = scalar.compare(Op.LE, peak, const(masks.MARGIN))
     outputs = [dataclasses.replace(s, value=simplify(s.value, rounds=True)) for s in written]
     return first, _step(draft, draft.core, TRUE, _given(outputs, {UNGATED: FALSE}), doubtful)
 
@@ -99,26 +100,26 @@ def _given(outputs: list[Store], values: dict[Expr, Expr]) -> list[Store]:
 def _empty_rows(draft: Draft, outputs: list[Store], empty: Expr) -> Attention:
     """A row with no live key is NaN, unless all its probabilities are zeroed: count the others."""
     values = dict.fromkeys([spec.MIXED, *map(spec.sum_slot, range(len(draft.sums)))], F0)
-    values |= {PEAK: NEG_INF, UNGATED: scalar.compare("ne", spec.sum_slot(1), F0)}
-    never = scalar.compare("lt", spec.sum_slot(0), F0)  # a store with a column must read MIXED
+    values |= {PEAK: NEG_INF, UNGATED: scalar.compare(Op.NE, spec.sum_slot(1), F0)}
+    never = scalar.compare(Op.LT, spec.sum_slot(0), F0)  # a store with a column must read MIXED
     outputs = [
         dataclasses.replace(s, value=scalar.where(never, spec.MIXED, s.value)) if s.columns else s
         for s in _given(outputs, values)
     ]
     counting = dataclasses.replace(draft, sums=[F1, scalar.where(draft.gates[0], F1, F0)])
-    finite = scalar.where(scalar.compare("eq", spec.dot_slot(0), spec.dot_slot(0)), F0, F1)
+    finite = scalar.where(scalar.compare(Op.EQ, spec.dot_slot(0), spec.dot_slot(0)), F0, F1)
     return _step(counting, finite, TRUE, outputs, empty)
 
 
 def _normalising_gate(draft: Draft) -> Expr:
     """sum(e * keep * v) / sum(e * keep) does not depend on the scores that `keep` drops."""
-    used = {x for store in draft.outputs for x in store.value.free if x.op == "slot"}
+    used = {x for store in draft.outputs for x in store.value.free if x.op == Op.SLOT}
     if len(draft.sums) != 2 or used != {spec.MIXED, spec.sum_slot(1)}:
         return TRUE
-    quotient = floating("truediv", spec.MIXED, spec.sum_slot(1))
+    quotient = floating(Op.TRUEDIV, spec.MIXED, spec.sum_slot(1))
     gate = draft.sums[1]
     if gate in draft.values and [factors.unrounded(s.value) for s in draft.outputs] == [quotient]:
-        return scalar.compare("ne", gate, F0)
+        return scalar.compare(Op.NE, gate, F0)
     return TRUE
 
 
@@ -132,7 +133,7 @@ def _step(
     if draft.feature is not None:
         kept = [masks.assume(f, facts) for f in draft.values]
         if draft.feature.extent is ONE:
-            inner = [f for f in kept if f is not F1 and f.op != "where"]
+            inner = [f for f in kept if f is not F1 and f.op != Op.WHERE]
             weights = [f for f in kept if f not in inner]
         else:
             inner, weights = factors.hoist(kept, [draft.feature])
@@ -179,7 +180,7 @@ def _under(
 
 def _share(step: Attention) -> Attention:
     """MLA: where the values are a stretch of the keys, make that stretch a product of its own."""
-    if step.feature is None or step.value is None or not find("load", step.value):
+    if step.feature is None or step.value is None or not find(Op.LOAD, step.value):
         return step
     width = step.feature.extent.attr
     for i, dot in enumerate(step.dots):
@@ -197,7 +198,7 @@ def _share(step: Attention) -> Attention:
                 at = {dot.axis: algebra.add(rest, ZERO if start else width)}
                 dots.append(Dot(rest, *(scalar.substitute(x, at) for x in (dot.q, dot.k))))
                 slots[spec.dot_slot(i)] = floating(
-                    "add", spec.dot_slot(0), spec.dot_slot(len(dots) - 1)
+                    Op.ADD, spec.dot_slot(0), spec.dot_slot(len(dots) - 1)
                 )
             return dataclasses.replace(
                 step, dots=tuple(dots), score=scalar.substitute(step.score, slots)

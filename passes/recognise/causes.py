@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.fx import Node
 
 from compile_paged.ir.expr import Axis, Expr, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Scene
@@ -84,7 +85,7 @@ def no_softmax(scene: Scene, root: Node) -> Decline | None:
     lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[root], lambda node, at: True)
 
     def summed() -> tuple[Expr, Expr]:
-        closed = find("closed", lifter.at(root, digits.fresh(scene.sizes.shape(root))))[-1]
+        closed = find(Op.CLOSED, lifter.at(root, digits.fresh(scene.sizes.shape(root))))[-1]
         key = var(Axis.KEY, lifter.extent(closed))
         return key, lifter.open(closed, key)
 

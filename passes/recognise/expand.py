@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr, depends, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Expand, Product
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Unrelated
@@ -69,7 +70,7 @@ def recognise(scene: Scene, root: Node) -> Fusion:
 
     def lift(node: Node, index: Index) -> list[Expr]:
         value = lifter.at(node, index, horizon + 1)
-        own = [c for c in find("closed", value) if c.attr.node is root]
+        own = [c for c in find(Op.CLOSED, value) if c.attr.node is root]
         return [value, *(lifter.open(c, var("d", lifter.extent(c))) for c in own), *own]
 
     found: set[tuple[tuple[Expr, ...], Expr]] = set()
@@ -82,7 +83,9 @@ def recognise(scene: Scene, root: Node) -> Fusion:
         for index, (value, *opened) in pieces.items():
             axes = digits.variables(*index)
             row, weight = _operands(lifter.close(opened[0])) if opened else (value, None)
-            rows = [v for v in axes if v in per_row or any(v in e.free for e in find("index", row))]
+            rows = [
+                v for v in axes if v in per_row or any(v in e.free for e in find(Op.INDEX, row))
+            ]
             columns = [v for v in axes if v not in rows]
             if len(opened) > 2 or (weight and (depends(row, columns) or depends(weight, rows))):
                 raise Unrelated("the rows do not share one weight")
@@ -120,8 +123,8 @@ def recognise(scene: Scene, root: Node) -> Fusion:
 
 def _operands(term: Expr) -> tuple[Expr, Expr]:
     """(the gathered row, the weight)."""
-    gathered = [x for x in term.args if any(e.free for e in find("index", x))]
-    if term.op != "mul" or len(gathered) != 1:
+    gathered = [x for x in term.args if any(e.free for e in find(Op.INDEX, x))]
+    if term.op != Op.MUL or len(gathered) != 1:
         raise Unrelated("the product is not of gathered rows and a weight")
     return gathered[0], term.args[term.args[0] is gathered[0]]
 

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import FALSE, FLOAT, ONE, TRUE, Axis, Expr, const, depends, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Store
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -121,7 +122,7 @@ class _Match:
         A sum of sums is one sum, and likewise for maxima. A bare product is its own only term.
         """
         logit = self.lifter.at(self.logits, self._at(index, self.key), self.time)
-        own = [c for c in find("closed", logit) if c.attr.node is self.root]
+        own = [c for c in find(Op.CLOSED, logit) if c.attr.node is self.root]
         if len(own) != 1 or self.key not in own[0].free or own[0].attr.kind == "min":
             tiles.require_visible(self.scene, self.lifter, self.key, Role.LOGITS, "logits", logit)
             raise Unrelated("the sum over heads is not used once")
@@ -130,7 +131,7 @@ class _Match:
             level, extent = len(places), self.lifter.extent(pool)
             place = (*heads[level:], *digits.fresh([extent], f"h{level}"))[0]
             inner = self.lifter.open(pool, place)
-            is_product = not any(tiles.is_product(c, self.key) for c in find("closed", inner))
+            is_product = not any(tiles.is_product(c, self.key) for c in find(Op.CLOSED, inner))
             if is_product and (places or self.root not in self.scene.survey.indexer):
                 break
             term = scalar.substitute(term, {pool: inner})
@@ -141,13 +142,13 @@ class _Match:
         """The reduction that `term` is, but for roundings and, in a sum, a fixed scale."""
         parts = factors.flatten(term, lambda e: kind == "sum" or factors.is_rounding(e))
         pool, *others = [f for f in parts if not f.static] or [term]
-        return pool if not others and pool.op == "closed" and pool.attr.kind == kind else None
+        return pool if not others and pool.op == Op.CLOSED and pool.attr.kind == kind else None
 
     def fusion(self, is_ranked: bool) -> Fusion:
         scene, lifter, key = self.scene, self.lifter, self.key
         logit, closed, term, _ = self._lift(self.index, self.heads)
         is_weight = bool(scene.survey[self.root] & Role.PROBABILITIES)
-        if is_weight and all(key in c.free for c in find("closed", term)):
+        if is_weight and all(key in c.free for c in find(Op.CLOSED, term)):
             raise Unrelated("the probabilities are summed along the keys")
         products = tiles.Products(scene, lifter, key)
         term = lifter.close(products.extract(term))
@@ -169,7 +170,7 @@ class _Match:
             root=self.root,
         )
         _mask(draft)
-        is_gathered = bool(find("index", *keys))
+        is_gathered = bool(find(Op.INDEX, *keys))
         if self.root in scene.survey.indexer:
             if any(depends(k, draft.heads) for k in keys):
                 raise Unrelated("the heads do not share one key")

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, depends, load, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F1, NEG_INF, floating
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Attention, Dot, Indexer, Nest, Scatter, Store
 from compile_paged.passes.decline import Decline
@@ -47,7 +48,7 @@ def steps(
     count = scalar.count(shared)
     if rank is not None and scene.sizes.traced(count) <= MAX_GROUP:
         scene.sizes.require_constant(count)
-    is_long = count.op != "const" or count.attr > MAX_HEADS
+    is_long = count.op != Op.CONST or count.attr > MAX_HEADS
     weights = _exponential(draft) if is_long else None
     if not weights:
         scene.sizes.require_constant(count)
@@ -67,7 +68,7 @@ def steps(
 
 def _joined(axes: list[Expr], joint: Expr) -> dict[Expr, Expr]:
     """The axes as digits of one. A symbolic extent goes first, so that nothing is divided by it."""
-    axes = sorted(axes, key=lambda v: v.extent.op == "const")
+    axes = sorted(axes, key=lambda v: v.extent.op == Op.CONST)
     return dict(zip(axes, algebra.unflatten(joint, [v.extent for v in axes]), strict=True))
 
 
@@ -110,7 +111,7 @@ def _transposed(draft: Draft, score: Expr, weight: Expr, store: Store) -> Attent
     query, row = var(tiles.KEY, scalar.count(draft.heads)), var("cached", draft.key.extent)
     exchange = scalar.transform((_joined(draft.heads, query) | {draft.key: row}).get)
     dots = tuple(Dot(d.axis, exchange(d.k), exchange(d.q)) for d in draft.dots)
-    total = floating("mul", spec.sum_slot(1), floating("exp", spec.PEAK))
+    total = floating(Op.MUL, spec.sum_slot(1), floating(Op.EXP, spec.PEAK))
     step = Attention(
         batch=(),
         rows=(),

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, const, depends, find
+from compile_paged.ir.operations import Op
 from compile_paged.passes.lift.factors import is_rounding
 
 FILL = -9984.0  # -1e4 in bfloat16: a key filled at or below this may be skipped
@@ -36,7 +37,7 @@ def assume(e: Expr, facts: Iterable[Expr], in_subscripts: bool = True) -> Expr:
         known |= {fact: TRUE, scalar.negate(fact): FALSE}
 
     def rule(x: Expr) -> Expr | None:
-        if x.op == "index" and not (in_subscripts and any(v.role is Axis.KEY for v in x.free)):
+        if x.op == Op.INDEX and not (in_subscripts and any(v.role is Axis.KEY for v in x.free)):
             return x
         return known.get(x)
 
@@ -48,52 +49,52 @@ def _fill(e: Expr) -> tuple[float, bool]:
 
     c is NaN if a tensor is subtracted: an empty row's maximum is its fill, and undoes it.
     """
-    if e.op == "const":
+    if e.op == Op.CONST:
         return e.attr, True
     if is_rounding(e):
         return _fill(e.args[0])
-    if e.op not in ("add", "mul", "truediv", "neg", "min", "max"):
+    if e.op not in (Op.ADD, Op.MUL, Op.TRUEDIV, Op.NEG, Op.MIN, Op.MAX):
         return 0.0, False
     (a, exact), (b, other_exact) = _fill(e.args[0]), _fill(e.args[-1])
-    if e.op == "neg":
+    if e.op == Op.NEG:
         return math.nan if _is_tensor(e.args[0]) else -a, exact
     if math.isnan(a) or math.isnan(b):
-        return -math.inf if e.op == "add" and -math.inf in (a, b) else math.nan, False
-    if e.op == "add":
+        return -math.inf if e.op == Op.ADD and -math.inf in (a, b) else math.nan, False
+    if e.op == Op.ADD:
         return a + b, False
-    if e.op in ("min", "max"):
-        return (min if e.op == "min" else max)(a, b), False
+    if e.op in (Op.MIN, Op.MAX):
+        return (min if e.op == Op.MIN else max)(a, b), False
     # In `(keep - 1) * 1e9` the part of usual size is what decides.
     if other_exact and b and math.isfinite(b) and abs(a) >= -FILL:
-        return a * b if e.op == "mul" else a / b, False
+        return a * b if e.op == Op.MUL else a / b, False
     return 0.0, False
 
 
 def _is_tensor(e: Expr) -> bool:
     """Whether it is made of loaded floats alone, unlike a slope times a distance."""
     parts = list(_arithmetic(e))
-    is_counted = any(x.op == "cast" and x.args[0].is_int for x in parts)
-    return any(x.op in ("load", "closed") for x in parts) and not is_counted
+    is_counted = any(x.op == Op.CAST and x.args[0].is_int for x in parts)
+    return any(x.op in (Op.LOAD, Op.CLOSED) for x in parts) and not is_counted
 
 
 def _arithmetic(e: Expr) -> Iterator[Expr]:
     """The float operations that `e` is made of, outermost first."""
     yield e
-    if e.op not in ("load", "closed"):
+    if e.op not in (Op.LOAD, Op.CLOSED):
         for arg in e.args:
             if arg.is_float:
                 yield from _arithmetic(arg)
 
 
 def _addends(e: Expr) -> list[Expr]:
-    if e.op == "add":
+    if e.op == Op.ADD:
         return [*_addends(e.args[0]), *_addends(e.args[1])]
     return _addends(e.args[0]) if is_rounding(e) else [e]
 
 
 def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CONDITIONS) -> Dead:
     """Assume each condition true and then false, and see whether the score folds to a fill."""
-    choices = (e.args[0] for e in _arithmetic(score) if e.op == "where")
+    choices = (e.args[0] for e in _arithmetic(score) if e.op == Op.WHERE)
     condition = next((c for c in choices if not depends(c, products)), None)
     fill, exact = _fill(score)
     if fill == -math.inf or (fill <= FILL and condition is None):
@@ -101,10 +102,10 @@ def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CO
     if condition is None or not budget:
         # A mask that is a tensor of fills can only be tested when the kernel runs.
         biases = [a for a in _addends(score) if not depends(a, products)]
-        if not any(key in x.free for x in find("load", *biases)):
+        if not any(key in x.free for x in find(Op.LOAD, *biases)):
             return Dead()
-        bias = functools.reduce(lambda a, b: scalar.floating("add", a, b), biases)
-        return Dead(scalar.compare("le", bias, const(FILL)), frozenset([math.nan, -math.inf]))
+        bias = functools.reduce(lambda a, b: scalar.floating(Op.ADD, a, b), biases)
+        return Dead(scalar.compare(Op.LE, bias, const(FILL)), frozenset([math.nan, -math.inf]))
     yes, no = (
         dead(assume(score, [fact], in_subscripts=False), key, products, budget - 1)
         for fact in (condition, scalar.negate(condition))
@@ -128,7 +129,7 @@ def _solve(p: Expr, key: Expr) -> tuple[bool, Expr] | None:
         edge = algebra.add(algebra.div(rest, -slope), 1)  # atom < edge
     if atom is key:
         return rising, edge
-    if atom.op != "div" or key in atom.args[1].free:
+    if atom.op != Op.DIV or key in atom.args[1].free:
         return None
     gap = algebra.sub(atom.args[0], algebra.mul(edge, atom.args[1]))
     return _solve(gap if rising else algebra.sub(-1, gap), key)
@@ -138,17 +139,17 @@ def _hull(condition: Expr, key: Expr) -> tuple[Expr, Expr, bool]:
     """(lo, hi, exact): the condition holds only in [lo, hi), and if exact, throughout."""
     if key not in condition.free:
         return ZERO, scalar.where(condition, key.extent, ZERO), True
-    if condition.op == "eq" and condition.args[0].is_int:
+    if condition.op == Op.EQ and condition.args[0].is_int:
         sides = (scalar.compare(op, *condition.args) for op in ("ge", "le"))
         return _hull(scalar.all_of(*sides), key)
-    if condition.op in ("and", "or"):
+    if condition.op in (Op.AND, Op.OR):
         parts = [_hull(c, key) for c in condition.args]
         los, his, exact = zip(*parts, strict=True)
-        both = condition.op == "and"
+        both = condition.op == Op.AND
         lo = functools.reduce(algebra.maximum if both else algebra.minimum, los)
         hi = functools.reduce(algebra.minimum if both else algebra.maximum, his)
         return lo, hi, all(exact) and (both or _is_one_range(los, his, key))
-    if condition.op == "ge" and condition.args[0].is_int:
+    if condition.op == Op.GE and condition.args[0].is_int:
         if edge := _solve(condition.args[0], key):
             return (edge[1], key.extent, True) if edge[0] else (ZERO, edge[1], True)
         if cases := _cases(condition.args[0], key):
@@ -166,17 +167,17 @@ def _is_one_range(los: Sequence[Expr], his: Sequence[Expr], key: Expr) -> bool:
 def _cases(p: Expr, key: Expr) -> Expr | None:
     """p >= 0 without a clamp or a choice in `p` that varies with the key."""
     atoms = [a for monomial in algebra.terms(p) for a in monomial if key in a.free]
-    if len(find("where", p) + find("min", p) + find("max", p)) > MAX_CONDITIONS:
+    if len(find(Op.WHERE, p) + find(Op.MIN, p) + find(Op.MAX, p)) > MAX_CONDITIONS:
         return None
-    for atom in (a for a in atoms if a.op in ("min", "max", "where")):
+    for atom in (a for a in atoms if a.op in (Op.MIN, Op.MAX, Op.WHERE)):
         slope, rest = algebra.coefficient(p, atom)
-        if slope.op != "const":
+        if slope.op != Op.CONST:
             continue
         sides = (algebra.add(algebra.mul(slope, x), rest) for x in atom.args[-2:])
-        a, b = (scalar.compare("ge", side, ZERO) for side in sides)
-        if atom.op == "where":
+        a, b = (scalar.compare(Op.GE, side, ZERO) for side in sides)
+        if atom.op == Op.WHERE:
             return scalar.where(atom.args[0], a, b)
-        return (scalar.any_of if (atom.op == "max") == (slope.attr > 0) else scalar.all_of)(a, b)
+        return (scalar.any_of if (atom.op == Op.MAX) == (slope.attr > 0) else scalar.all_of)(a, b)
     return None
 
 

@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import COLUMN, LOGIT, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Result, Scene
@@ -27,7 +28,7 @@ def outputs(scene: Scene, topk: Node, index: Index, rank: Expr) -> tuple[Node, t
             for x in topk.users
         }
         value = scalar.substitute(lifter.at(last, index), slots)
-        if not find("closed", value) and not any(
+        if not find(Op.CLOSED, value) and not any(
             r.base in (*region, *topk.users) for r in refs(value)
         ):
             return last, (scene.result(Result(last), index, value, rank),)

@@ -28,6 +28,7 @@ from compile_paged.ir.expr import (
     slot,
     walk,
 )
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F0, F1, NEG_INF, compare, floating, where
 from compile_paged.ir.spec import MIXED, PEAK
 from compile_paged.passes import nodes
@@ -45,7 +46,7 @@ _IS_NUMBER = slot("is a number", BOOL)  # stands among the gates for `nan_to_num
 # The kernel's maximum ignores NaN, and eager's does not. Where a sum is no witness, that shows.
 _INF = const(math.inf)
 _EAGER_PEAK = where(
-    compare("ne", MASS, MASS), where(compare("eq", PEAK, _INF), PEAK, const(math.nan)), PEAK
+    compare(Op.NE, MASS, MASS), where(compare(Op.EQ, PEAK, _INF), PEAK, const(math.nan)), PEAK
 )
 
 
@@ -99,14 +100,16 @@ class Softmax:
             elif not inner.shifts and self._overflows(inner.core, inner.slope, e.dtype):
                 return Affine(e, e)
             return inner
-        if e.op in ("add", "mul", "truediv"):
-            side = e.op == "add" and not self.products.varies(e.args[0])
+        if e.op in (Op.ADD, Op.MUL, Op.TRUEDIV):
+            side = e.op == Op.ADD and not self.products.varies(e.args[0])
             x, other = e.args[side], e.args[not side]
-            scales = e.op != "add" and other.op == "const" and 0 < other.attr < math.inf
-            shifts = e.op == "add" and not self.products.varies(other) and self.has_statistic(other)
+            scales = e.op != Op.ADD and other.op == Op.CONST and 0 < other.attr < math.inf
+            shifts = (
+                e.op == Op.ADD and not self.products.varies(other) and self.has_statistic(other)
+            )
             if scales or shifts:
                 inner = self.peel(x)
-                ratio = 1.0 if shifts else other.attr if e.op == "mul" else 1 / other.attr
+                ratio = 1.0 if shifts else other.attr if e.op == Op.MUL else 1 / other.attr
                 outer = lambda y: floating(e.op, inner.outer(y), other)  # noqa: E731
                 slope = inner.slope * ratio
                 if ratio > 1 and not inner.shifts and self._overflows(inner.core, slope, FLOAT):
@@ -129,7 +132,7 @@ class Softmax:
 
     def has_statistic(self, e: Expr) -> bool:
         roles = (self.products.scene.survey[ref.write or ref.base] for ref in refs(e))
-        return bool(find("closed", e)) or any(role & Role.STATISTIC for role in roles)
+        return bool(find(Op.CLOSED, e)) or any(role & Role.STATISTIC for role in roles)
 
     def _scored(self, e: Expr) -> bool:
         return depends(e, self.products.slots)
@@ -149,10 +152,10 @@ class Softmax:
                 others.append(f if _keeps(f) else where(kept, f, F0))  # its NaN is hidden too
             elif not self._scored(f):
                 exponents += [f, f]
-            elif f.op in ("exp", "exp2"):
-                scale = const(math.log(2) if f.op == "exp2" else 1.0)
-                exponents.append(floating("mul", f.args[0], scale))
-            elif f.op == "where" and F0 in f.args[1:] and not self._scored(f.args[0]):
+            elif f.op in (Op.EXP, Op.EXP2):
+                scale = const(math.log(2) if f.op == Op.EXP2 else 1.0)
+                exponents.append(floating(Op.MUL, f.args[0], scale))
+            elif f.op == Op.WHERE and F0 in f.args[1:] and not self._scored(f.args[0]):
                 is_first = f.args[2] is F0
                 gates.append(f.args[0] if is_first else scalar.negate(f.args[0]))
                 pending += factors.flatten(f.args[1 if is_first else 2], self._scored)
@@ -168,7 +171,7 @@ class Softmax:
                 "apply nothing but casts, scales and masks between the softmax and this line",
             )
         is_rounded = any(
-            factors.is_rounding(x) and self._scored(x) and find("exp", x) for x in walk(e)
+            factors.is_rounding(x) and self._scored(x) and find(Op.EXP, x) for x in walk(e)
         )
         term = Term(self.peel(exponents[0]), others, gates, depths, is_rounded)
         self._mask_zeroed_keys(term, exponents[0])
@@ -184,7 +187,7 @@ class Softmax:
         gates = [g for g in term.gates if self.key in g.free]
         ones = [f for f in term.factors if self.key in f.free and _keeps(f) is not None]
         kept = scalar.all_of(*gates, *filter(None, map(_keeps, ones)))
-        if kept is TRUE or find("closed", kept):
+        if kept is TRUE or find(Op.CLOSED, kept):
             return
         for core in self._maximised(value):
             if core is value.core:
@@ -205,7 +208,7 @@ class Softmax:
         count = len(self.products.dots), len(self.products.closed)
         cores = [
             self.peel(self.products.extract(self.lifter.open(closed, position))).core
-            for closed in find("closed", *value.shifts)
+            for closed in find(Op.CLOSED, *value.shifts)
             if closed.attr.kind == "max"
             for position in self._positions(closed)
         ]
@@ -215,7 +218,7 @@ class Softmax:
     def _positions(self, closed: Expr) -> list[Expr]:
         """Where the key may lie in a reduction that has a few sink columns before or after."""
         extra = algebra.sub(self.lifter.extent(closed), self.key.extent)
-        if extra.op != "const" or not 0 <= extra.attr <= MAX_SINKS or closed.attr.kind == "min":
+        if extra.op != Op.CONST or not 0 <= extra.attr <= MAX_SINKS or closed.attr.kind == "min":
             return []
         return list(dict.fromkeys((self.key, algebra.add(self.key, extra))))
 
@@ -240,7 +243,7 @@ class Softmax:
                 closed.attr.node,
                 "normalise the masked scores along the key axis",
             )
-        return self.express(value.outer(floating("truediv", PEAK, const(self.main.slope))))
+        return self.express(value.outer(floating(Op.TRUEDIV, PEAK, const(self.main.slope))))
 
     def total(self, term: Term, closed: Expr, accumulator: Callable[[list[Expr]], Expr]) -> Expr:
         """A sum over the keys. `accumulator` names the slot that sums the factors that vary."""
@@ -253,11 +256,11 @@ class Softmax:
                     closed.attr.node,
                     "scale the scores once, and take both from the result",
                 )
-        shift = floating("exp", self.peak_of(term.exponent, closed))
+        shift = floating(Op.EXP, self.peak_of(term.exponent, closed))
         varying = [f for f in term.factors if self.key in f.free]
         gates = [g for g in term.gates if self.key in g.free and g not in term.masks]
         varying += [where(g, F1, F0) for g in gates]
-        if find("closed", *varying):
+        if find(Op.CLOSED, *varying):
             reason = "a weight depends on both the key and a statistic"
             raise Mismatch(reason, closed.attr.node, "apply the statistic after the sum")
         if gates:
@@ -274,7 +277,7 @@ class Softmax:
             if depth:
                 test = self._passes(term, term.gates[depth - 1], probability, closed)
                 kept = scalar.all_of(kept, test)
-        has_keys = compare("ne", self.key.extent, ZERO)  # a sum over no keys is 0, never NaN
+        has_keys = compare(Op.NE, self.key.extent, ZERO)  # a sum over no keys is 0, never NaN
         return where(scalar.all_of(kept, has_keys), result, F0)
 
     def _passes(self, term: Term, gate: Expr, probability: Expr, closed: Expr) -> Expr:
@@ -283,10 +286,10 @@ class Softmax:
             if MASS not in probability.free:
                 reason = "NaN is replaced in weights that are not normalised"
                 raise Decline(reason, closed.attr.node, "replace it after the division")
-            return compare("eq", probability, probability)
+            return compare(Op.EQ, probability, probability)
         if self.key not in gate.free:
             return self.express(gate)
-        return scalar.any_of(compare("ne", MASS, F0), FALSE if gate in term.masks else UNGATED)
+        return scalar.any_of(compare(Op.NE, MASS, F0), FALSE if gate in term.masks else UNGATED)
 
     def weighted_sum(self, varying: list[Expr]) -> Expr:
         weight = factors.product(varying)
@@ -295,7 +298,7 @@ class Softmax:
         return spec.sum_slot(self.sums.index(weight))
 
     def _rule(self, e: Expr) -> Expr | None:
-        if e.op != "closed":
+        if e.op != Op.CLOSED:
             return None
         if e not in self.known:
             count = len(self.products.dots), len(self.products.closed)
@@ -344,20 +347,20 @@ def _is_same(slope: float, other: float) -> bool:
 
 def _keeps(factor: Expr) -> Expr | None:
     """c, if the factor is 1 where c holds and 0 elsewhere."""
-    if factor.op != "where" or {*factor.args[1:]} != {F0, F1}:
+    if factor.op != Op.WHERE or {*factor.args[1:]} != {F0, F1}:
         return None
     return factor.args[0] if factor.args[1] is F1 else scalar.negate(factor.args[0])
 
 
 def _under_nan_test(e: Expr) -> Expr | None:
     """x, if `e` is x with NaN replaced by zero. A probability is never infinite."""
-    if e.op != "where" or e.args[0].op not in ("eq", "ne"):
+    if e.op != Op.WHERE or e.args[0].op not in (Op.EQ, Op.NE):
         return None
     test, (x, y) = e.args[0], e.args[0].args
-    zeroed, kept = e.args[1:] if test.op == "ne" else e.args[:0:-1]
-    while kept.op == "where" and kept.args[0].op == "eq" and kept.args[0].args[0] is x:
+    zeroed, kept = e.args[1:] if test.op == Op.NE else e.args[:0:-1]
+    while kept.op == Op.WHERE and kept.args[0].op == Op.EQ and kept.args[0].args[0] is x:
         limit = kept.args[0].args[1]
-        if limit.op != "const" or math.isfinite(limit.attr):
+        if limit.op != Op.CONST or math.isfinite(limit.attr):
             break
         kept = kept.args[2]
     return x if x is y is kept and zeroed is F0 else None
@@ -368,25 +371,25 @@ def simplify(result: Expr, rounds: bool = False) -> Expr:
 
     With `rounds`, statistics keep eager's roundings: beside a huge fill, log(MASS) rounds away.
     """
-    sums = [x for x in result.free if x.op == "slot" and x not in (PEAK, UNGATED)]
+    sums = [x for x in result.free if x.op == Op.SLOT and x not in (PEAK, UNGATED)]
     if not sums:
         return scalar.substitute(result, {PEAK: _EAGER_PEAK})
 
     def is_unit(f: Expr) -> bool:
         """exp(x - x): one, or NaN for an empty row, where the sums give NaN too."""
-        x = f.args[0] if f.op == "exp" else f
-        while x.op == "mul" and x.args[1].op == "const":
+        x = f.args[0] if f.op == Op.EXP else f
+        while x.op == Op.MUL and x.args[1].op == Op.CONST:
             x = x.args[0]
-        negated = x.args[1] if f.op == "exp" and x.op == "add" else x
-        return negated.op == "neg" and factors.unrounded(negated.args[0]) is x.args[0]
+        negated = x.args[1] if f.op == Op.EXP and x.op == Op.ADD else x
+        return negated.op == Op.NEG and factors.unrounded(negated.args[0]) is x.args[0]
 
     def rule(e: Expr) -> Expr | None:
         if e.op in scalar.COMPARISONS and PEAK in e.free and not depends(e, sums):
             is_peak = factors.unrounded(e.args[0]) is PEAK
-            if e.op in ("eq", "ne") and is_peak and e.args[1] in (NEG_INF, _INF):
+            if e.op in (Op.EQ, Op.NE) and is_peak and e.args[1] in (NEG_INF, _INF):
                 return compare(e.op, MASS, F0) if e.args[1] is NEG_INF else e
             return scalar.substitute(e, {PEAK: _EAGER_PEAK})
-        if e.op not in ("mul", "truediv") or MIXED not in e.free:
+        if e.op not in (Op.MUL, Op.TRUEDIV) or MIXED not in e.free:
             return None
         parts = factors.flatten(e, lambda x: depends(x, sums))
         for unit in filter(is_unit, list(parts)):

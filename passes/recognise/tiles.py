@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import ONE, Axis, Expr, depends, find, var, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Runs
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
@@ -74,7 +75,7 @@ def _truncates(node: Node) -> bool:
 
 def _is_looked_up(scene: Scene, node: Node, index: Index) -> bool:
     """A step's own rows, which a key picks by a table: they are few, so they are made first."""
-    by_table = any(v.role is KEY for e in find("load", *index) for v in e.free)
+    by_table = any(v.role is KEY for e in find(Op.LOAD, *index) for v in e.free)
     stored = Role.INPUT | Role.DENSE | Role.PAGED | Role.LATENT | Role.SOFT
     is_copy = nodes.name(node) in ("clone", "_to_copy", *nodes.GATHERS)
     return by_table and not is_copy and not scene.survey[node] & stored
@@ -110,7 +111,7 @@ def rearranges(node: Node, user: Node) -> bool:
 
 
 def is_product(e: Expr, key: Expr) -> bool:
-    return e.op == "closed" and key in e.free and e.attr.kind == "sum"
+    return e.op == Op.CLOSED and key in e.free and e.attr.kind == "sum"
 
 
 def opened(lifter: Lifter, e: Expr, key: Expr) -> list[Expr]:
@@ -147,7 +148,7 @@ class Products:
     def _rule(self, e: Expr) -> Expr | None:
         if self.key not in e.free:
             return e
-        if e in self.closed or e.op != "closed":
+        if e in self.closed or e.op != Op.CLOSED:
             return self.closed.get(e)
         if is_product(e, self.key):
             axis = var(f"d{len(self.dots)}", self.lifter.extent(e))
@@ -174,16 +175,18 @@ class Products:
         And where(c, q a, q b) is q where(c, a, b).
         """
         e = factors.unrounded(term)
-        if e.op not in ("add", "max", "where") or not all(self.key in x.free for x in e.args[-2:]):
+        if e.op not in (Op.ADD, Op.MAX, Op.WHERE) or not all(
+            self.key in x.free for x in e.args[-2:]
+        ):
             return [term]
-        if e.op == "add":
+        if e.op == Op.ADD:
             return [x for side in e.args for x in self._summands(side, axis)]
         sides = [self.factors(side, axis) for side in e.args[-2:]]
         queries = {factors.product(f for f in side if self.key not in f.free) for side in sides}
         if len(queries) > 1:
             return [term]
         bounds = [factors.product(f for f in side if self.key in f.free) for side in sides]
-        if e.op == "where":
+        if e.op == Op.WHERE:
             return [factors.product([*queries, scalar.where(e.args[0], *bounds)])]
         pairs = (
             (scalar.floating(op, *queries, scalar.F0), scalar.floating(op, *bounds))
@@ -193,9 +196,9 @@ class Products:
 
     def of_one_element(self, body: Expr) -> Expr:
         """`body`, which holds no sum. Over a head of one element, a product needs none."""
-        for e in walk(*find("exp", body)):
-            is_pair = e.op == "mul" and sum(self.key in a.free for a in e.args) == 1
-            is_data = is_pair and all(find("load", a) and not find("closed", a) for a in e.args)
+        for e in walk(*find(Op.EXP, body)):
+            is_pair = e.op == Op.MUL and sum(self.key in a.free for a in e.args) == 1
+            is_data = is_pair and all(find(Op.LOAD, a) and not find(Op.CLOSED, a) for a in e.args)
             if is_data and caches(self.scene, self.key, e):
                 self.closed[e] = self.add(var("d0", ONE), e)
                 self.refresh()
@@ -211,7 +214,9 @@ class Products:
         def mixes(e: Expr) -> bool:
             parts = factors.flatten(e, lambda _: True)
             queries = [f for f in parts if self._is_query(f, axis) and not f.static]
-            return self.key in e.free and any(f.dtype == e.dtype or e.op != "cast" for f in queries)
+            return self.key in e.free and any(
+                f.dtype == e.dtype or e.op != Op.CAST for f in queries
+            )
 
         return factors.flatten(term, mixes)
 
@@ -246,7 +251,7 @@ def caches(scene: Scene, key: Expr, *operands: Expr) -> list[Node]:
 
 
 def _data_loads(key: Expr, operands: Sequence[Expr]) -> list[Expr]:
-    return [x for x in find("load", *operands) if key in x.free]
+    return [x for x in find(Op.LOAD, *operands) if key in x.free]
 
 
 def require_cache(
@@ -277,7 +282,7 @@ def _runs(token: Expr, operands: Sequence[Expr], key: Expr) -> Runs | None:
             if value.free == {token} and value.is_int:
                 hidden = [scalar.substitute(x, {value: spec.RUN_VALUE}) for x in operands]
                 is_table = any(
-                    key in x.free and spec.RUN_VALUE in x.free for x in find("index", *hidden)
+                    key in x.free and spec.RUN_VALUE in x.free for x in find(Op.INDEX, *hidden)
                 )
                 if is_table and not any(token in x.free for x in hidden):
                     return Runs(token, value)

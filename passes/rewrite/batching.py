@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, unify
 from compile_paged.ir.expr import Expr, const, find, size, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Indexer, Matmul, Nest, Scatter, Step, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Fusion, Scene
@@ -38,7 +39,7 @@ def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
 
     def choose(options: Sequence[Expr]) -> Expr:
         chosen = scalar.pick(member, options)
-        if chosen.op != "pick" or options[0].op == "buffer":
+        if chosen.op != Op.PICK or options[0].op == Op.BUFFER:
             return chosen
         return scalar.pick(member, [parameter(bindings, x, options) for x in options])
 
@@ -49,7 +50,7 @@ def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
 
     rolled = unify.unify(specs, choose, extent)
     limits = [(v, limit) for name, limit in uneven for v in rolled.rows if v.attr == name]
-    valid = scalar.all_of(*(scalar.compare("lt", v, limit) for v, limit in limits), rolled.valid)
+    valid = scalar.all_of(*(scalar.compare(Op.LT, v, limit) for v, limit in limits), rolled.valid)
     return dataclasses.replace(rolled, valid=valid)
 
 
@@ -61,7 +62,7 @@ def combined(members: Sequence[Fusion]) -> Fusion:
 
 
 def key_sources(step: Tiled) -> tuple[Node, ...]:
-    keys = [x.args[0] for d in step.dots for x in find("load", d.k) if d.axis in x.free]
+    keys = [x.args[0] for d in step.dots for x in find(Op.LOAD, d.k) if d.axis in x.free]
     return tuple(ref.base for ref in refs(*keys))
 
 
@@ -172,7 +173,7 @@ def share_rows(nests: Sequence[Nest], by_scale: bool) -> list[Nest]:
     """Join nests over the same rows; with `by_scale`, only those that share a reduction."""
     joined: dict[Hashable, Nest] = {}
     for i, nest in enumerate(nests):
-        scales = frozenset(find("reduce", *(store.value for store in nest.stores)))
+        scales = frozenset(find(Op.REDUCE, *(store.value for store in nest.stores)))
         alone = nest.coupled or (by_scale and not scales)
         key = i if alone else (nest.rows, nest.valid, scales if by_scale else None)
         if key in joined:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from compile_paged.ir import scalar, spec, unify
 from compile_paged.ir.expr import Expr, buffer, find, size
+from compile_paged.ir.operations import Op
 from compile_paged.ir.saturate import saturated
 from compile_paged.ir.spec import Array, Program, Scatter, Step, Store
 from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
@@ -41,7 +42,7 @@ def _stores(x: Any) -> list[Store]:
 
 
 def _names(*expressions: Expr) -> list[Any]:
-    names = (e.attr for e in find("buffer", *expressions))
+    names = (e.attr for e in find(Op.BUFFER, *expressions))
     return list(dict.fromkeys(n.base if isinstance(n, Ref) else n for n in names))
 
 
@@ -54,7 +55,7 @@ def _numbered(scene: Scene, steps: tuple[Step, ...], bindings: dict[object, Expr
     slots = {name: i for i, name in enumerate([*inputs, *results, *scratch])}
 
     def rule(e: Expr) -> Expr | None:
-        if e.op == "buffer":
+        if e.op == Op.BUFFER:
             return buffer(slots[e.attr.base if isinstance(e.attr, Ref) else e.attr], e.dtype)
         return scene.sizes.settled(e)
 
@@ -91,7 +92,7 @@ def _finish(scene: Scene, call: OpCall) -> None:
         return Array(name.example.dtype, shape, strides)
 
     def argument(e: Expr) -> Expr | None:
-        if e.op != "size":
+        if e.op != Op.SIZE:
             return None
         if e.attr[0] in call.bindings:
             return in_arguments(call.bindings[e.attr[0]])
@@ -102,7 +103,7 @@ def _finish(scene: Scene, call: OpCall) -> None:
         return size(call.symbols.index(e.attr[0]), *e.attr[1:])
 
     in_arguments = scalar.transform(argument)
-    used = find("size", *spec.expressions(call.steps))
+    used = find(Op.SIZE, *spec.expressions(call.steps))
     slots = {e: size(i, *e.attr[1:]) for i, e in enumerate(used)}
     call.program = Program(
         spec.map_expressions(call.steps, scalar.transform(slots.get)),

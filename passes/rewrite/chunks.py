@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec, unify
 from compile_paged.ir.expr import FLOAT, ONE, ZERO, Expr, buffer, find, load
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import MIXED, PEAK, Array, Attention, Nest, Scatter, Step, Store
 from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
 from compile_paged.passes.lift import digits
@@ -56,20 +57,20 @@ def _can_be_split(fusion: Fusion) -> bool:
     steps = _steps(fusion)
     terms = (t for step in steps for s in _results(step) for t in algebra.strides(s.address))
     is_plain = len(steps) == len(fusion.steps) and not any(step.runs for step in steps)
-    return is_plain and all(t is ONE or t.op == "var" for t in terms)
+    return is_plain and all(t is ONE or t.op == Op.VAR for t in terms)
 
 
 def _queries(fusion: Fusion) -> Hashable:
     """The first element of each query, which does not depend on how the axes are named."""
     queries = [dot.q for dot in _steps(fusion)[0].dots]
     origin = scalar.transform(dict.fromkeys(digits.variables(*queries), ZERO).get)
-    return frozenset(map(origin, find("load", *queries)))
+    return frozenset(map(origin, find(Op.LOAD, *queries)))
 
 
 def _waits_for(chunk: Fusion) -> set[Node]:
     """The tensors that its loop over keys reads, and any that it reads as another dtype."""
     loops = tuple(dataclasses.replace(step, outputs=()) for step in _steps(chunk))
-    loads = find("load", *spec.expressions(chunk.steps))
+    loads = find(Op.LOAD, *spec.expressions(chunk.steps))
     views = (x for x in loads if x.dtype != x.args[0].dtype)
     return {ref.base for ref in refs(*spec.expressions(loops), *views)}
 
@@ -138,7 +139,7 @@ class _Partials:
         return spec.map_expressions(Nest(tuple(rows), (store,)), scalar.transform(names.get))
 
     def _rule(self, e: Expr) -> Expr | None:
-        ref = e.args[0].attr if e.op == "load" else None
+        ref = e.args[0].attr if e.op == Op.LOAD else None
         if isinstance(ref, Ref) and ref.base in self.makers:
             return self._element(ref.base, e.args[1])
         return None

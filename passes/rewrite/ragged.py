@@ -13,6 +13,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Axis, Expr, buffer, const, load, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import COLUMN, LOGIT, Array, Indexer, Nest, Store
 from compile_paged.passes.fusion import Scratch
 
@@ -24,7 +25,7 @@ def cap(step: Indexer) -> Expr | None:
     if step.rank is None or step.rank.extent is step.key.extent:
         return None
     count, length = step.rank.extent, step.key.extent
-    options = count.args if count.op == "min" else ()
+    options = count.args if count.op == Op.MIN else ()
     return next((k for k in options if algebra.minimum(k, length) is count), count)
 
 
@@ -49,28 +50,28 @@ def widened(steps: Sequence[Indexer], width: Expr, owner: object) -> list[tuple[
         else:
             outputs.append(Store(columns, INT, address, COLUMN, (column,)))
             key = load(columns, address, INT)
-            place = scalar.where(scalar.compare("le", length, most), key, column)
+            place = scalar.where(scalar.compare(Op.LE, length, most), key, column)
             if step.fill is scalar.NEG_INF:
-                logit = scalar.where(scalar.compare("le", logit, LEAST), step.fill, logit)
+                logit = scalar.where(scalar.compare(Op.LE, logit, LEAST), step.fill, logit)
             place = algebra.index(place, step.rank.extent, wraps=False)
             taken, step = {step.rank: place, LOGIT: logit, COLUMN: key}, _ranked_first(step)
         stores = tuple(dataclasses.replace(s, columns=()) for s in step.outputs)
         stores = spec.map_expressions(stores, scalar.transform(taken.get))
         step = spec.map_expressions(step, scalar.transform({step.key: var(Axis.KEY, width)}.get))
         step = dataclasses.replace(step, rank=step.rank and column, outputs=tuple(outputs))
-        found.append((step, Nest(axes, stores, scalar.compare("lt", key, length))))
+        found.append((step, Nest(axes, stores, scalar.compare(Op.LT, key, length))))
     return found
 
 
 def _ranked_first(step: Indexer) -> Indexer:
     """Keys that the user masked are scored too, since they may be chosen and padding may not."""
-    inside = scalar.compare("ge", step.key, step.lo), scalar.compare("lt", step.key, step.hi)
+    inside = scalar.compare(Op.GE, step.key, step.lo), scalar.compare(Op.LT, step.key, step.hi)
     logit = scalar.where(scalar.all_of(*inside, step.live), step.logit, step.fill)
     return dataclasses.replace(
         step,
         lo=ZERO,
         hi=step.key.extent,
         live=TRUE,
-        logit=scalar.floating("max", logit, LEAST),
+        logit=scalar.floating(Op.MAX, logit, LEAST),
         fill=scalar.NEG_INF,
     )

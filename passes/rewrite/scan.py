@@ -6,6 +6,7 @@ import dataclasses
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, ONE, TRUE, ZERO, buffer, const, find, load
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Array, Nest, Scatter, Step, Store, Tiled
 from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.lift import digits
@@ -17,11 +18,11 @@ def bounded(step: Step) -> Step:
     if not isinstance(step, Tiled) or step.valid is not TRUE or step.hi is not step.key.extent:
         return step
     key, live = step.key, step.live
-    addresses = set(find("load", *(d.k for d in step.dots)))
-    is_index_list = any(x in addresses and not find("div", x) for x in find("load", live))
+    addresses = set(find(Op.LOAD, *(d.k for d in step.dots)))
+    is_index_list = any(x in addresses and not find(Op.DIV, x) for x in find(Op.LOAD, live))
     if key not in live.free or is_index_list or algebra.interval(key.extent)[1] < MIN_WIDTH:
         return step
-    if not algebra.at_most(1, key.extent) or not find("load", live):
+    if not algebra.at_most(1, key.extent) or not find(Op.LOAD, live):
         return step
     axes = [v for v in digits.variables(live) if v is not key]
     row = algebra.mul(algebra.flatten(axes, [v.extent for v in axes]), 2)

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from compile_paged.ir import spec
 from compile_paged.ir.expr import find
+from compile_paged.ir.operations import Op
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.fusion import Fusion, Scene
@@ -61,7 +62,7 @@ class Schedule:
     def place(self, fusion: Fusion) -> bool:
         """Put a fusion in the place of the nodes that it replaces, if the order allows."""
         expressions = list(spec.expressions(fusion.steps))
-        symbols = (e.attr[0] for e in find("size", *expressions))
+        symbols = (e.attr[0] for e in find(Op.SIZE, *expressions))
         late = [s for s in symbols if self.scene.sizes.hint(s) is None]
         if not all(s in self.scene.sizes.definition for s in late):
             raise Decline(
