@@ -117,7 +117,7 @@ def _step_alone(
     """For a model that is not compiled. Only the numbers of tokens vary from step to step."""
     step = _compiled_step(layer.kind, context is None, query.shape[1:], query.dtype, query.device)
     layer = layer._replace(reads=_any_length(layer.reads), writes=_any_length(layer.writes))
-    rows, context = (pair and list(map(_any_length, pair)) for pair in (rows, context))
+    rows, context = list(map(_any_length, rows)), context and list(map(_any_length, context))
     return step(layer, _any_length(query), rows, context, _any_length(spans, 1), *rest)
 
 
@@ -143,7 +143,7 @@ def _attention(
         layer, rows, context = given["paged_update"](key, value)
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     rest = given["paged_spans"][layer.kind], scale, given.get("softcap"), given.get("s_aux")
-    step = _step if torch.compiler.is_compiling() else _step_alone
+    step: Any = _step if torch.compiler.is_compiling() else _step_alone
     return step(layer, *_tokens_first(query), rows, context, *rest)[None], None
 
 
@@ -196,8 +196,9 @@ def continuous_batching(model: Any) -> Iterator[None]:
     window = getattr(config, "sliding_window", None)
 
     def prepare(_: Any, args: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-        if not isinstance(cache := given.get("cache"), PagedAttentionCache):
+        if not isinstance(given.get("cache"), PagedAttentionCache):
             return None
+        cache = given["cache"]
         starts, queries = given["cu_seq_lens_k"], given["input_ids"].shape[1]
         if not isinstance(starts, dict):  # older versions, when all layers are of one kind
             starts = {_SLIDING if cache.sliding_windows[0] > 1 else _FULL: starts}

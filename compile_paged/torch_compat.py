@@ -48,7 +48,6 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
@@ -144,22 +143,32 @@ def quick_tracing() -> Iterator[None]:
     Nor is each tensor's memory format worked out for `tensor_meta`, which nobody reads.
     """
     known: dict[Any, Any] = {}
+    tracer = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY)
 
     def remembering(method: Any) -> Any:
         def call(a: SymNode, b: SymNode) -> Any:
             if a._hint is None or b._hint is None:  # it depends on data, so it may be rebound
                 return method(a, b)
-            key = method, a._expr, a.pytype, b._expr, b.pytype, id(a.shape_env), get_proxy_mode()
+            key = method, a._expr, a.pytype, b._expr, b.pytype, id(a.shape_env), tracer()
             if (result := known.get(key)) is None:
                 result = known[key] = method(a, b)
             return result
 
         return call
 
+    def maybe_as_int(a: SymNode) -> int | None:
+        x = a._expr if a._expr.is_Integer else a.expr
+        return int(x) if x.is_Integer else None
+
+    def wrap_int(a: SymNode, n: int, wrap: Any = SymNode.wrap_int) -> SymNode:
+        if (key := (n, id(a.shape_env))) not in known:
+            known[key] = wrap(a, n)
+        return known[key]  # type: ignore[no-any-return]
+
     names = ["add", "sub", "mul", "int_floordiv", "mod", "sym_max", "sym_min", "and_", "or_"]
     names += ["eq", "ne", "lt", "le", "gt", "ge"]
     methods = {f"_{name}": remembering(getattr(SymNode, f"_{name}")) for name in names}
-    methods["maybe_as_int"] = lambda a: int(x) if (x := a.expr).is_Integer else None
+    methods |= {"maybe_as_int": maybe_as_int, "wrap_int": wrap_int}
     describing = "torch.fx.experimental.proxy_tensor._extract_tensor_metadata"
     with mock.patch.multiple(SymNode, **methods), mock.patch(describing, lambda x: None):
         yield

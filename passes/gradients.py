@@ -62,7 +62,7 @@ class Watch:
 
 
 def _downstream(graph: Graph, known: Memory, sources: set[Node]) -> set[Node]:
-    found, tainted = set(sources), set()
+    found, tainted = set(sources), set[Node]()
 
     def carries(x: Node) -> bool:
         return x in found or (known.storage.get(x) in tainted and nodes.name(x) != "detach")

@@ -57,7 +57,7 @@ class _Recipe:
         values = {name: getattr(x, name) for name in names}
         members = {name: cls.of(v) for name, v in values.items() if isinstance(v, Tensor)}
         others = {name: torch_compat.real_object(values[name]) for name in values.keys() - members}
-        return cls(type(x), context, members, others, x.ndim)
+        return cls(type(x), context, members, others, x.dim())
 
     def take_apart(self, x: Tensor) -> list[Any]:
         """Its sizes, its strides, and then those values of each member."""
@@ -118,8 +118,9 @@ class Flat:
             new[old] = (
                 _assemble(graph, recipe, mode.from_tensor(x), parts[i]) if recipe else parts[i][0]
             )
-        results = []
-        for node in graph.graph_copy(gm.graph, new):  # type: ignore[union-attr]
+        results: list[Node] = []
+        outputs: Any = graph.graph_copy(gm.graph, new)
+        for node in outputs:
             self._results.append(recipe := _Recipe.of(node.meta.get("example_value")))
             results += _dissolve(graph, recipe, node) if recipe else [node]
         graph.output(tuple(results))
@@ -144,6 +145,6 @@ class Flat:
 def flat(gm: GraphModule, inputs: Sequence[Any]) -> Flat | None:
     """None if no input or result is a strided subclass."""
     results = (n.meta.get("example_value") for n in gm.graph.output_node().all_input_nodes)
-    wrapped = list(filter(is_wrapper_subclass, [*inputs, *results]))
+    wrapped: list[Any] = [x for x in (*inputs, *results) if is_wrapper_subclass(x)]
     is_strided = all(x.layout == torch.strided for x in wrapped)
     return Flat(gm, inputs) if wrapped and is_strided else None

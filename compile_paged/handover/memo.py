@@ -76,7 +76,7 @@ class Memo:
 
     def __init__(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self._gm, device = gm, handover.device_of(inputs)
-        self._sizes = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+        self._sizes: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
         self._guarded = len(self._sizes.guards)
         storages: dict[int, int] = {}
         facts = (
@@ -140,6 +140,8 @@ class Memo:
         if done.plan is None or done.needs_grad:
             return
         nodes = list(done.rewritten.graph.nodes) if done.rewritten else []
+        if any("unbacked_bindings" in n.meta for n in nodes):  # as `narrow` by a tensor makes
+            return
         constants = {
             n.target: getattr(done.rewritten, n.target) for n in nodes if n.op == "get_attr"
         }
