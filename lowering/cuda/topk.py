@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from compile_paged.ir.expr import Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import COLUMN, LOGIT, RUN_VALUE, Indexer, expressions
 from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cxx.formats import STORED
@@ -22,7 +23,7 @@ def define(code: Code, step: Indexer, axes: list[Expr], window: tuple[Expr, Expr
             code.bind(RUN_VALUE, code.value(step.runs.value))
 
     with code.struct("Ranking"):
-        code.constants("static constexpr", CHECKS=bool(find("index", *expressions(step.outputs))))
+        code.constants("static constexpr", CHECKS=bool(find(Op.INDEX, *expressions(step.outputs))))
         for name, axis in (("ranks", step.rank), ("width", step.key)):
             with code.function(f"i32 {name}({_CALL})"):
                 code.line(f"return {code.value(axis.extent)};")

@@ -12,6 +12,7 @@ import torch
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, Expr, find, walk
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Tiled, expressions
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.triton import formats
@@ -38,13 +39,13 @@ def unavailable(device: torch.device) -> str | None:
 
 def declines(step: Step, device: torch.device) -> str | None:
     roots = list(expressions(step))
-    dtypes = {e.dtype for e in walk(*roots) if e.op in ("load", "cast", "bitcast")}
+    dtypes = {e.dtype for e in walk(*roots) if e.op in (Op.LOAD, Op.CAST, Op.BITCAST)}
     if unknown := (dtypes | {store.dtype for store in stores(step)}) - formats.NAMES.keys():
         return f"it has no conversion for {min(map(str, unknown))}"
-    if not isinstance(step, Scatter) and find("reduce", *roots):
+    if not isinstance(step, Scatter) and find(Op.REDUCE, *roots):
         return "it has no kernel for a reduction inside a product's operands or scores"
     for axis in _product_axes(step):
-        if axis.extent.op != "const" or not 0 < axis.extent.attr <= _WIDEST:
+        if axis.extent.op != Op.CONST or not 0 < axis.extent.attr <= _WIDEST:
             return f"it takes head sizes that are constants from 1 to {_WIDEST}, not {axis.extent}"
     return None
 
@@ -59,7 +60,7 @@ def source(step: Step, device: torch.device) -> str:
     """The very kernels that `build` runs, among which a call's sizes choose. It compiles them."""
     from compile_paged.lowering.triton import launch, plans
 
-    sizes = {e.attr[0]: algebra.interval(e) for e in find("size", *expressions(step))}
+    sizes = {e.attr[0]: algebra.interval(e) for e in find(Op.SIZE, *expressions(step))}
     typical = [0] * (max(sizes, default=-1) + 1)
     for slot, (least, most) in sizes.items():
         typical[slot] = int(min(max(64, least), most))

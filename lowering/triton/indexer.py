@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 
 from compile_paged.ir.expr import BOOL, FLOAT, Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Indexer, dot_slot
 from compile_paged.lowering.ranges import ceil_div
 from compile_paged.lowering.triton import printer, products, schedule, topk, tuning
@@ -83,7 +84,7 @@ class _Logits:
         heads, head = self.config.heads, self.step.head
         scope = self.piece.tile.rows(axis, f"{axis.lanes} // {heads}")
         lanes = scope.bind(head, f"{axis.lanes} % {heads} + {block * heads}", axis)
-        if head.extent.op != "const" or head.extent.attr % heads:
+        if head.extent.op != Op.CONST or head.extent.attr % heads:
             scope.guard(scope.let(f"{lanes} < {value(scope, head.extent)}", BOOL, lanes))
         return scope
 
@@ -119,7 +120,7 @@ class _Logits:
     def _step(self, blocks: list[tuple[Scope, list[list[Value]]]], lookups: Lookups) -> None:
         step, keys, config, key_axis = self.step, self.keys, self.config, self.key_axis
         # A key that no row wants cannot reach a logit, but its bad index must not raise either.
-        indirect = bool(find("index", step.term, *(dot.k for dot in step.dots)))
+        indirect = bool(find(Op.INDEX, step.term, *(dot.k for dot in step.dots)))
         cache = keys.along(self.piece.tile.scope, "tile", key_axis)
         grid = keys.along(self.piece.rows, "tile", key_axis)
         lookups.bind(cache)
@@ -143,7 +144,7 @@ class _Logits:
             term = value(scope, keys.rewrite(step.term))
             scope.report([term], key_axis, self.pair_axis)
             text = printer.whole(scope, term, key_axis, self.pair_axis).text
-            if step.head.extent.op != "const" or step.head.extent.attr % config.heads:
+            if step.head.extent.op != Op.CONST or step.head.extent.attr % config.heads:
                 text = f"tl.where({scope.mask([self.pair_axis])}, {text}, {neutral})"
             sums.append(pool.format(f"tl.reshape({text}, {[*shape, config.heads]})", shape=shape))
         grid.bind(HEAD_SUM, functools.reduce(combine.format, sums), key_axis, self.row_axis)

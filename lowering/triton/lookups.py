@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from compile_paged.ir.expr import Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.triton.printer import value
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.tiles import Keys
@@ -22,10 +23,10 @@ class Lookups:
     def __init__(self, keys: Keys, batch: Scope, axis: Axis, roots: Iterable[Expr]) -> None:
         self._keys, self._batch, self._axis = keys, batch, axis
         bound = {*batch.known, keys.tile, keys.lane}
-        addresses = [e.args[1] for e in find("load", *map(keys.rewrite, roots))]
+        addresses = [e.args[1] for e in find(Op.LOAD, *map(keys.rewrite, roots))]
         self._names = {
             e: batch.source.fresh("next_entry")
-            for e in find("load", *addresses)
+            for e in find(Op.LOAD, *addresses)
             if e.is_int and keys.tile in e.free and e.free <= bound and not _indirect(e, keys)
         }
         self._values: dict[Expr, Value] = {}
@@ -47,4 +48,4 @@ class Lookups:
 
 def _indirect(e: Expr, keys: Keys) -> bool:
     """Whether the entry's own address is checked key by key: such checks cannot be carried."""
-    return any(keys.tile in x.free for x in find("index", e))
+    return any(keys.tile in x.free for x in find(Op.INDEX, e))

@@ -6,6 +6,7 @@ import functools
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ZERO, Expr
+from compile_paged.ir.operations import Op
 
 Range = tuple[Expr, Expr]
 
@@ -14,16 +15,16 @@ def surely_live(live: Expr, key: Expr) -> Range | None:
     """A range [lo, hi) within [0, key.extent] all of whose keys are live. It may be empty."""
     if key not in live.free:
         return ZERO, scalar.where(live, key.extent, ZERO)
-    if live.op in ("and", "or"):
+    if live.op in (Op.AND, Op.OR):
         parts = [surely_live(condition, key) for condition in live.args]
         found = [part for part in parts if part]
-        if live.op == "or":
+        if live.op == Op.OR:
             return functools.reduce(_union, found) if found else None
         return functools.reduce(_intersection, found) if all(parts) else None
-    if live.op != "ge" or not live.args[0].is_int:
+    if live.op != Op.GE or not live.args[0].is_int:
         return None
     slope, rest = algebra.coefficient(live.args[0], key)  # slope * key + rest >= 0
-    if slope.op != "const" or key in rest.free:
+    if slope.op != Op.CONST or key in rest.free:
         return None
     bound = algebra.div(rest, abs(slope.attr))
     edge = algebra.mul(bound, -1) if slope.attr > 0 else algebra.add(bound, 1)
@@ -39,5 +40,5 @@ def _union(a: Range, b: Range) -> Range:
     """Or the longer of the two, if they may lie apart."""
     if a[0] is b[0] or a[1] is b[1]:
         return algebra.minimum(a[0], b[0]), algebra.maximum(a[1], b[1])
-    longer = scalar.compare("ge", algebra.sub(a[1], a[0]), algebra.sub(b[1], b[0]))
+    longer = scalar.compare(Op.GE, algebra.sub(a[1], a[0]), algebra.sub(b[1], b[0]))
     return scalar.where(longer, a[0], b[0]), scalar.where(longer, a[1], b[1])

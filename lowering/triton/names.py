@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from compile_paged.ir.expr import Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Expand, Scatter, Step, Store, Tiled, expressions
 
 
@@ -20,7 +21,7 @@ def buffer_names(step: Step) -> dict[int, str]:
     """By slot. A buffer with several uses is named for the first."""
     names: dict[int, str] = {}
     for name, roots in _uses(step):
-        for e in find("buffer", *roots):
+        for e in find(Op.BUFFER, *roots):
             names.setdefault(e.attr, name)
     return names
 
@@ -29,7 +30,7 @@ def _uses(step: Step) -> Iterator[tuple[str, list[Expr]]]:
     yield "cache" if isinstance(step, Scatter) else "out", [s.buffer for s in stores(step)]
     if isinstance(step, Tiled):
         yield "bounds", [step.lo, step.hi]
-    reads = [e.args[1] for e in find("load", *expressions(step))]
+    reads = [e.args[1] for e in find(Op.LOAD, *expressions(step))]
     yield "table", [*reads, *(store.address for store in stores(step))]
     if isinstance(step, Tiled):
         yield "q", [dot.q for dot in step.dots]

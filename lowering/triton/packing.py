@@ -16,6 +16,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, Expr, buffer, const, find, load, slot, var, walk
+from compile_paged.ir.operations import Op
 
 WORD = torch.uint16
 _PLACES = (2, 4, 8, 16)
@@ -46,27 +47,27 @@ class Field:
 def field(e: Expr) -> Field | None:
     if not e.is_int or not e.args:
         return None
-    if e.op == "load":
+    if e.op == Op.LOAD:
         return Field(e, 0, 8 * e.dtype.itemsize, e.dtype.is_signed)
     if not (inner := field(e.args[0])):
         return None
-    if e.op == "cast":
+    if e.op == Op.CAST:
         return inner.truncated(8 * e.dtype.itemsize, e.dtype.is_signed)
-    if e.op == "sum":
+    if e.op == Op.SUM:
         (factor, *others), constant = e.attr
         plain = factor > 0 and factor.bit_count() == 1 and not others and not constant
         return inner.shifted(factor.bit_length() - 1) if plain else None
-    if len(e.args) != 2 or e.args[1].op != "const" or (n := e.args[1].attr) <= 0:
+    if len(e.args) != 2 or e.args[1].op != Op.CONST or (n := e.args[1].attr) <= 0:
         return None
-    if e.op in ("shl", "shr"):
-        return inner.shifted(n if e.op == "shl" else -n)
+    if e.op in (Op.SHL, Op.SHR):
+        return inner.shifted(n if e.op == Op.SHL else -n)
     low = (n & -n).bit_length() - 1
-    if e.op == "bitand" and (n + (1 << low)).bit_count() == 1:
+    if e.op == Op.BITAND and (n + (1 << low)).bit_count() == 1:
         upper = inner.shifted(-low)
         kept = upper and upper.truncated(n.bit_count(), False)
         return kept and kept.shifted(low)
-    if n.bit_count() == 1 and e.op in ("div", "mod"):
-        return inner.shifted(-low) if e.op == "div" else inner.truncated(low, False)
+    if n.bit_count() == 1 and e.op in (Op.DIV, Op.MOD):
+        return inner.shifted(-low) if e.op == Op.DIV else inner.truncated(low, False)
     return None
 
 
@@ -95,8 +96,8 @@ class _Stream:
 @functools.lru_cache(maxsize=256)
 def unpack(e: Expr, column: Expr, key: Expr) -> Packing | None:
     """None unless the features of `e` are bit fields, of a byte at most, in a regular order."""
-    data = {x: found for x in find("load", e) if (found := _packed(x, column, key))}
-    others = (x for x in find("load", e) if x not in data and key in x.free)
+    data = {x: found for x in find(Op.LOAD, e) if (found := _packed(x, column, key))}
+    others = (x for x in find(Op.LOAD, e) if x not in data and key in x.free)
     if not data or any(column in algebra.strides(x.args[1]) for x in others):
         return None  # scales for each feature are contiguous only in the features' own order
     streams = list(dict.fromkeys(stream for stream, _ in data.values()))
@@ -144,7 +145,7 @@ def _packed(e: Expr, column: Expr, key: Expr) -> tuple[_Stream, Expr] | None:
     constant = algebra.terms(outer).get((), 0) % 2
     inner, outer = algebra.add(inner, constant), algebra.sub(outer, constant)
     base = algebra.quotient(algebra.mul(outer, e.dtype.itemsize), const(WORD.itemsize))
-    if inner.free != {column} or find("load", inner) or find("size", inner) or not base:
+    if inner.free != {column} or find(Op.LOAD, inner) or find(Op.SIZE, inner) or not base:
         return None
     features = range(column.extent.attr)
     distinct = len({scalar.substitute(inner, {column: const(i)}) for i in features})
@@ -180,9 +181,9 @@ def _at_feature(
     def rule(x: Expr) -> Expr | None:
         if x not in reading:
             return x
-        if x.op == "where" and (condition := fixed(x.args[0])).op == "const":
+        if x.op == Op.WHERE and (condition := fixed(x.args[0])).op == Op.CONST:
             return visit(x.args[1 if condition.attr else 2])
-        if x.op == "load" and x.is_float and _stands_in(x):
+        if x.op == Op.LOAD and x.is_float and _stands_in(x):
             byte = Field(fixed(x), 0, 8, False)
             return scalar.bitcast(bits(byte), torch.uint8, x.dtype)
         found = field(fixed(x)) if x.is_int else None
@@ -193,7 +194,7 @@ def _at_feature(
 
 
 def _stands_in(e: Expr) -> bool:
-    return e.args[0].op == "buffer" and e.args[0].attr < 0  # type: ignore[no-any-return]
+    return e.args[0].op == Op.BUFFER and e.args[0].attr < 0  # type: ignore[no-any-return]
 
 
 def _fit(values: Sequence[int], x: Expr) -> Expr | None:

@@ -13,6 +13,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, ZERO, Expr, const, exact_in, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.triton import formats, printer
 from compile_paged.lowering.triton.packing import WORD, Field, field
 from compile_paged.lowering.triton.scope import Scope, Value
@@ -28,7 +29,7 @@ def applies(scope: Scope, e: Expr, dtype: torch.dtype) -> bool:
 
 
 def _is_packed(e: Expr) -> bool:
-    return any(x.dtype == WORD for x in find("load", e))
+    return any(x.dtype == WORD for x in find(Op.LOAD, e))
 
 
 def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis, zeros: bool) -> Value:
@@ -43,14 +44,14 @@ def _finite_unread(scope: Scope, e: Expr, keys: Axis) -> bool:
     """Whether `e` is finite at a key that is guarded out, all of whose loads give 0."""
 
     def unread(x: Expr) -> Expr | None:
-        if x.op == "bitcast" and field(x.args[0]) and zero(x.args[0]) is ZERO:
+        if x.op == Op.BITCAST and field(x.args[0]) and zero(x.args[0]) is ZERO:
             return const(0, x.dtype)
-        if x.op != "load" or _is_packed(x.args[1]):
+        if x.op != Op.LOAD or _is_packed(x.args[1]):
             return None  # a table of codes is read all the same
         return const(0, x.dtype) if any(keys in scope.known[v].axes for v in x.free) else x
 
     zero = scalar.transform(unread)
-    return zero(e).op == "const" and math.isfinite(zero(e).attr)
+    return zero(e).op == Op.CONST and math.isfinite(zero(e).attr)
 
 
 def _half(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
@@ -80,7 +81,7 @@ def _half(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
 
 def _is_rounding(e: Expr, dtype: torch.dtype) -> bool:
     """Whether `e` is a conversion that rounding to `dtype` makes needless."""
-    return e.op == "cast" and e.is_float and (e.dtype == dtype or _exact(e.args[0], e.dtype))
+    return e.op == Op.CAST and e.is_float and (e.dtype == dtype or _exact(e.args[0], e.dtype))
 
 
 def _book(e: Expr, dtype: torch.dtype) -> tuple[Expr, int, Expr] | None:
@@ -98,20 +99,20 @@ def _fused(e: Expr, dtype: torch.dtype) -> tuple[Expr, ...] | None:
     """
     if not _is_packed(e):
         return None
-    forms = [e.args] if e.op == "mul" else []
+    forms = [e.args] if e.op == Op.MUL else []
     if forms and dtype == torch.bfloat16 and any(_code(x) or _table(x) for x in e.args):
         return e.args
-    if e.op == "add":
+    if e.op == Op.ADD:
         for x, y in (e.args, e.args[::-1]):
-            product = x.args[0] if x.op == "cast" and x.dtype == dtype else x
-            forms += [(*product.args, y)] * (product.op == "mul") + [(x, scalar.F1, y)]
-    if e.op == "sum":  # a code less its zero point
+            product = x.args[0] if x.op == Op.CAST and x.dtype == dtype else x
+            forms += [(*product.args, y)] * (product.op == Op.MUL) + [(x, scalar.F1, y)]
+    if e.op == Op.SUM:  # a code less its zero point
         forms += [(x, scalar.F1, algebra.sub(e, x)) for x in e.args if _code(x)]
     return next((xs for xs in forms if all(_exact(x, dtype) for x in xs)), None)
 
 
 def _exact(e: Expr, dtype: torch.dtype) -> bool:
-    if e.op == "cast" and e.is_float and e.dtype.itemsize > 1 and e.args[0].is_int:
+    if e.op == Op.CAST and e.is_float and e.dtype.itemsize > 1 and e.args[0].is_int:
         return e.dtype == dtype or _exact(e.args[0], dtype)
     is_small = max(map(abs, algebra.interval(e))) <= 256 if e.is_int else bool(_code(e))
     return (is_small and dtype.itemsize > 1) or exact_in(e, dtype)
@@ -120,9 +121,9 @@ def _exact(e: Expr, dtype: torch.dtype) -> bool:
 def _code(e: Expr) -> tuple[Field, int] | None:
     """A field of a word plus a whole number, if any 16-bit float holds `e` exactly."""
     found, offset = None, 0
-    if e.op == "cast" and e.is_float and e.dtype.itemsize > 1:
+    if e.op == Op.CAST and e.is_float and e.dtype.itemsize > 1:
         return _code(e.args[0])
-    if e.op == "add" and e.args[1].op == "const" and e.args[1].attr.is_integer():
+    if e.op == Op.ADD and e.args[1].op == Op.CONST and e.args[1].attr.is_integer():
         found, offset = _code(e.args[0]) or (None, 0)
         offset += int(e.args[1].attr)
     elif e.is_int:
@@ -136,7 +137,7 @@ def _code(e: Expr) -> tuple[Field, int] | None:
 
 def _fp8(scope: Scope, e: Expr) -> Value | None:
     """As float16. One permutation serves both bytes of the words."""
-    if e.op != "bitcast" or e.dtype not in _FP8 or not scope.source.hardware.at_least(89):
+    if e.op != Op.BITCAST or e.dtype not in _FP8 or not scope.source.hardware.at_least(89):
         return None
     byte = field(e.args[0])
     if not byte or byte.load.dtype != WORD or byte.width != 8 or byte.shift % 8 or byte.zeros:
@@ -185,4 +186,4 @@ def _table(e: Expr) -> tuple[Expr, int, Expr] | None:
         return None
     ((word, shift),) = nibbles
     entry = scalar.substitute(e, {word: algebra.mul(_NIBBLE, 1 << shift)})
-    return (word, shift, entry) if entry.free == {_NIBBLE} and not find("index", entry) else None
+    return (word, shift, entry) if entry.free == {_NIBBLE} and not find(Op.INDEX, entry) else None

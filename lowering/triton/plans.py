@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from compile_paged.ir.expr import Expr
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import count, evaluate
 from compile_paged.ir.spec import Step
 from compile_paged.lowering import ranges
@@ -66,7 +67,7 @@ class Plan:
 
     def choose(self, options: Sequence[T], wanted: T, *causes: Expr) -> T:
         """`wanted`, which is one of `options` whatever the sizes in `causes`."""
-        if self._script is None or all(e.op == "const" for e in causes):
+        if self._script is None or all(e.op == Op.CONST for e in causes):
             return wanted
         turn = len(self.forks)
         self.forks.append(len(options))

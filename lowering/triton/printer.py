@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import BOOL, FLOAT, INT, ONE, Expr, const, exact_in, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import count, transform
 from compile_paged.ir.spec import Store
 from compile_paged.lowering import ranges
@@ -53,12 +54,12 @@ def held(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
     """`e` converted to `dtype`, as memory holds it. A plain copy keeps every bit."""
     hardware = scope.source.hardware
     name = formats.type_name(dtype, hardware)
-    if e.dtype == dtype and e not in scope.known and e.op in ("load", "bitcast"):
+    if e.dtype == dtype and e not in scope.known and e.op in (Op.LOAD, Op.BITCAST):
         return _raw(scope, e)
-    if e.dtype == dtype and e.op == "where" and e.is_float and dtype.itemsize > 1:
+    if e.dtype == dtype and e.op == Op.WHERE and e.is_float and dtype.itemsize > 1:
         parts = [value(scope, e.args[0]), *(held(scope, arm, dtype) for arm in e.args[1:])]
         return scope.let("tl.where({}, {}, {})".format(*parts), dtype, *parts)
-    if e.dtype == dtype and e.op == "cast" and e.is_float:
+    if e.dtype == dtype and e.op == Op.CAST and e.is_float:
         e = e.args[0]
     x = value(scope, e)
     if dtype.is_floating_point:
@@ -71,16 +72,16 @@ def held(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
 def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis, zeros: bool = True) -> Value:
     """A whole tile of `e` for a product in `dtype`, with `zeros` wherever a guard fails."""
     hardware = scope.source.hardware
-    while e.op == "cast" and e.is_float and exact_in(e.args[0], e.dtype):
+    while e.op == Op.CAST and e.is_float and exact_in(e.args[0], e.dtype):
         e = e.args[0]
-    if e.op == "load" and hardware.converts(e.dtype) and not hardware.interpreted:
+    if e.op == Op.LOAD and hardware.converts(e.dtype) and not hardware.interpreted:
         raw = _raw(scope, e)
         if raw.axes == set(axes):
             # NVIDIA's direct conversion to bfloat16 runs at a quarter of the rate of these two.
             via = ".to(tl.float32)" * (dtype == torch.bfloat16)
             text = raw.text if e.dtype == dtype else narrowed(scope, raw.text + via, dtype)
             return scope.let(text, dtype, raw)
-    if e.op == "cast" and e.dtype == dtype:
+    if e.op == Op.CAST and e.dtype == dtype:
         e = e.args[0]
     x = whole(scope, _as(scope, value(scope, e), FLOAT), *axes)
     if zeros and not _vanishes(scope, e, axes) and (mask := scope.mask(axes)):
@@ -90,14 +91,14 @@ def operand(scope: Scope, e: Expr, dtype: torch.dtype, *axes: Axis, zeros: bool 
 
 def _vanishes(scope: Scope, e: Expr, axes: Sequence[Axis]) -> bool:
     """Whether `e` is zero wherever a guard fails, because it is a multiple of a masked load."""
-    if e.op == "cast":
+    if e.op == Op.CAST:
         return _vanishes(scope, e.args[0], axes)
-    if e.op == "mul":
+    if e.op == Op.MUL:
         return any(
-            _vanishes(scope, x, axes) and factor.op in ("const", "load")
+            _vanishes(scope, x, axes) and factor.op in (Op.CONST, Op.LOAD)
             for x, factor in (e.args, e.args[::-1])
         )
-    return e.op == "load" and value(scope, e).axes == set(axes)
+    return e.op == Op.LOAD and value(scope, e).axes == set(axes)
 
 
 def narrowed(scope: Scope, x: str, dtype: torch.dtype) -> str:
@@ -148,12 +149,12 @@ def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Val
 def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Expr:
     """The same offset. If it runs along columns, Triton is shown that its strides are aligned."""
     source, strides = scope.source, algebra.strides(offset)
-    runs = [e for e, stride in strides.items() if stride is ONE and e.op in ("var", "mod")]
+    runs = [e for e, stride in strides.items() if stride is ONE and e.op in (Op.VAR, Op.MOD)]
     is_tile = len({axis for e in strides for axis in value(scope, e).axes}) == 2
     along = source.columns | source.unbounded if is_tile else source.columns
     if not any(value(scope, e).axes & along for e in runs):
         return offset
-    source.vectors.update(e.attr for e in find("buffer", buffer))
+    source.vectors.update(e.attr for e in find(Op.BUFFER, buffer))
     terms = (algebra.mul(e, _multiple(scope, n, 16 // dtype.itemsize)) for e, n in strides.items())
     return algebra.add(*terms)
 
@@ -161,7 +162,7 @@ def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -
 def _multiple(scope: Scope, n: Expr, of: int) -> Expr:
     """A static `n`, which an aligned kernel takes to be a multiple unless it is known not to be."""
     quotient, remainder = algebra.divide(n, of)
-    if remainder.op == "const":
+    if remainder.op == Op.CONST:
         return n
     scope.source.remainders.add(remainder)
     return algebra.mul(quotient, of) if scope.source.aligned else n
@@ -175,7 +176,7 @@ def lay(scope: Scope, v: Expr, axis: Axis, start: str = "", kind: torch.dtype = 
     if axis.dim:  # a mask that is alike over 8 lanes lets accesses be vectors
         scope.source.columns.add(axis)
         extent = _multiple(scope, extent, 8)
-    if extent.op != "const" or (extent.attr % axis.length if start else extent.attr < axis.length):
+    if extent.op != Op.CONST or (extent.attr % axis.length if start else extent.attr < axis.length):
         scope.guard(scope.let(f"{lanes} < {value(scope, extent)}", BOOL, lanes))
 
 
@@ -186,7 +187,7 @@ def unflatten(scope: Scope, flat: Value, variables: Sequence[Expr]) -> None:
     digits = algebra.unflatten(point, [v.extent for v in variables])
     for v, digit in zip(variables, digits, strict=True):
         scope.known[v] = value(scope, digit)
-        if digit.op != "const":
+        if digit.op != Op.CONST:
             scope.call(scope.known[v], v.attr)
 
 
@@ -205,7 +206,7 @@ def hoist(scope: Scope, roots: Iterable[Expr]) -> None:
     pending = list(roots)
     while pending:
         e = pending.pop()
-        if e in seen or e.static or (e.op == "pick" and e.args[1].op == "buffer"):
+        if e in seen or e.static or (e.op == Op.PICK and e.args[1].op == Op.BUFFER):
             continue
         seen.add(e)
         if all(v in scope.known for v in e.free):
@@ -265,8 +266,8 @@ def _divide(scope: Scope, e: Expr) -> Value:
     (a, d), divisor = _alike(scope, e.args), e.args[1]
     if ranges.interval(e.args[0], scope.source.wide)[0] >= 0:
         text = f"{a} {'//' if e.op == 'div' else '%'} {d}"
-    elif divisor.op == "const" and divisor.attr.bit_count() == 1:
-        text = f"{a} >> {divisor.attr.bit_length() - 1}" if e.op == "div" else f"{a} & ({d} - 1)"
+    elif divisor.op == Op.CONST and divisor.attr.bit_count() == 1:
+        text = f"{a} >> {divisor.attr.bit_length() - 1}" if e.op == Op.DIV else f"{a} & ({d} - 1)"
     else:
         text = f"floor_{e.op}({a}, {d})"
     return _as(scope, scope.let(text, a.kind, a, d), _kind(scope, e))
@@ -291,17 +292,17 @@ def _pick(scope: Scope, e: Expr) -> Value:
 
 
 def _base(scope: Scope, buffer: Expr, dtype: torch.dtype) -> Value:
-    if buffer.op == "buffer":
+    if buffer.op == Op.BUFFER:
         return Value(scope.source.pointer(buffer.attr, dtype), INT)
     return _choose(scope, buffer.args[0], [_base(scope, b, dtype) for b in buffer.args[1:]])
 
 
 def _stem(scope: Scope, buffer: Expr) -> str:
-    return scope.source.stem(find("buffer", buffer)[-1].attr)
+    return scope.source.stem(find(Op.BUFFER, buffer)[-1].attr)
 
 
 def _raw(scope: Scope, e: Expr) -> Value:
-    if e.op == "bitcast":
+    if e.op == Op.BITCAST:
         x = held(scope, e.args[0], e.attr)
         name = formats.type_name(e.dtype, scope.source.hardware)
         return scope.let(f"{x}.to({name}, bitcast=True)", e.dtype, x)
@@ -315,7 +316,7 @@ def _raw(scope: Scope, e: Expr) -> Value:
 
 def _widened(scope: Scope, e: Expr) -> Value:
     """A load, a cast or a bitcast, from the form in which it is held."""
-    raw = held(scope, e.args[0], e.dtype) if e.op == "cast" else _raw(scope, e)
+    raw = held(scope, e.args[0], e.dtype) if e.op == Op.CAST else _raw(scope, e)
     if e.is_float:
         return scope.let(formats.decode(raw.text, e.dtype, scope.source.hardware), FLOAT, raw)
     if e.dtype == BOOL:
@@ -329,27 +330,27 @@ def _where(scope: Scope, e: Expr) -> Value:
 
 
 def _pointwise(scope: Scope, e: Expr) -> Value:
-    if e.op in ("var", "slot"):
+    if e.op in (Op.VAR, Op.SLOT):
         raise KeyError(f"{e} is not bound here")
     kind, hardware = _kind(scope, e), scope.source.hardware
-    widens = e.op == "shl" or (e.op == "shr" and not algebra.within(e.args[1], const(32)))
+    widens = e.op == Op.SHL or (e.op == Op.SHR and not algebra.within(e.args[1], const(32)))
     parts = _alike(scope, e.args, INT if widens else I32)
-    if e.op == "not":
+    if e.op == Op.NOT:
         text = f"~{parts[0]}"
     elif e.op in _INFIX:
         text = f" {_INFIX[e.op]} ".join(map(str, parts))
     elif e.is_int:
         text = f"tl.{e.op}imum({parts[0]}, {parts[1]})"
     else:
-        if e.op == "pow":
+        if e.op == Op.POW:
             axes = frozenset().union(*(x.axes for x in parts))
             parts = [whole(scope, x, *axes) for x in parts]
         forms = _FLOAT if hardware.interpreted else _EXACT if scope.source.exact else _FAST
         text = forms[e.op].format(*parts)
-        if e.op == "truediv" and forms is _FAST and parts[1].axes < parts[0].axes:
+        if e.op == Op.TRUEDIV and forms is _FAST and parts[1].axes < parts[0].axes:
             text = f"{parts[0]} * (1.0 / {parts[1]})"
         elif (
-            e.op == "truediv"
+            e.op == Op.TRUEDIV
             and forms is _EXACT
             and hardware.at_least(70)
             and _by_rows(scope, *parts)
@@ -374,7 +375,7 @@ def _reduce(scope: Scope, e: Expr) -> Value:
     axis_var, body = e.args
     source, kind = scope.source, _kind(scope, e)
     axis = Axis("column", source.reduction, dim=1)
-    if axis_var.extent.op == "const":
+    if axis_var.extent.op == Op.CONST:
         axis = replace(axis, length=ranges.power_of_two(axis_var.extent.attr, most=axis.length))
     limits = (-math.inf, math.inf) if e.is_float else (torch.iinfo(kind).min, torch.iinfo(kind).max)
     neutral = _as(scope, value(scope, const(limits[e.attr == "min"])), kind)

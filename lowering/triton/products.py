@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, Expr, const, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Dot
 from compile_paged.lowering.ranges import power_of_two
 from compile_paged.lowering.triton import packing, pairs, printer
@@ -38,7 +39,7 @@ def parts(
 ) -> list[Dot]:
     """Products that add up to `dot`. Tiles that are `shared` with the values are split as those."""
     # FP8 keys reach the tensor cores in wide loads as they are. Values must be transposed.
-    direct = dtype.itemsize == 1 or (dot.k.op == "load" and dot.k.is_float and not shared)
+    direct = dtype.itemsize == 1 or (dot.k.op == Op.LOAD and dot.k.is_float and not shared)
     found = [dot]
     if unpacks and not direct and (packed := packing.unpack(dot.k, dot.axis, key)):
         queries = (
@@ -100,25 +101,27 @@ def tile(
 
 def _rounded_once(e: Expr, dtype: torch.dtype, column: Expr) -> Expr:
     """Sums and products of a tile stay in float32 until they become an operand."""
-    if column in e.free and e.op == "cast" and e.dtype == dtype:
+    if column in e.free and e.op == Op.CAST and e.dtype == dtype:
         return _rounded_once(scalar.cast(e.args[0], FLOAT), dtype, column)
-    if column in e.free and e.op in ("add", "mul", "neg"):
+    if column in e.free and e.op in (Op.ADD, Op.MUL, Op.NEG):
         return scalar.rebuild(e, [_rounded_once(x, dtype, column) for x in e.args])
     return e
 
 
 def _spread_scales(scope: Scope, e: Expr, first: Axis, column: Expr, axis: Axis) -> None:
     """What neighbouring columns share is loaded and computed once for each group of them."""
-    divisors = [x.args[1] for x in find("div", e) if x.args[0] is column]
+    divisors = [x.args[1] for x in find(Op.DIV, e) if x.args[0] is column]
     if not divisors or e in scope.known:
         return
-    size = math.gcd(axis.length, column.extent.attr, *(n.attr for n in divisors if n.op == "const"))
+    size = math.gcd(
+        axis.length, column.extent.attr, *(n.attr for n in divisors if n.op == Op.CONST)
+    )
     group = var(f"{column.attr} group", const(column.extent.attr // size))
     member = var("member of a group", const(size))
     shared = scalar.substitute(e, {column: algebra.add(algebra.mul(group, size), member)})
-    checked = any(group in x.free for x in find("index", shared))
-    if size == 1 or checked or member in shared.free or not find("load", e):
-        for part in e.args[e.op == "load" :]:
+    checked = any(group in x.free for x in find(Op.INDEX, shared))
+    if size == 1 or checked or member in shared.free or not find(Op.LOAD, e):
+        for part in e.args[e.op == Op.LOAD :]:
             _spread_scales(scope, part, first, column, axis)
         return
     inner, groups = scope.child(), first.beside(group.attr, axis.length // size)

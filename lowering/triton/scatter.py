@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, INT, TRUE, ZERO, Expr, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
 from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import printer, tuning
@@ -33,7 +34,7 @@ def roles(nest: Nest) -> Roles:
     if nest.sequence or (nest.reads_first and nest.coupled):
         inner = tuple(v for v in nest.coupled if v is not nest.sequence)
         return Roles(tuple(v for v in nest.rows if v not in nest.coupled), inner, True)
-    picks = find("pick", *expressions(nest))
+    picks = find(Op.PICK, *expressions(nest))
     members = frozenset().union(*(e.args[0].free for e in picks))
     outer = tuple(v for v in nest.rows if v in members)
     return Roles(outer, tuple(v for v in nest.rows if v not in members), False)
@@ -56,7 +57,7 @@ def plan(plan: Plan, step: Scatter) -> None:
     numbers, programs = {}, 0
     for i, (nest, role, config) in enumerate(zip(step.nests, parts, configs, strict=True)):
         rows, columns = plan.count(*role.inner), [plan.count(*s.columns) for s in nest.stores]
-        reduced = [plan.count(e.args[0]) for e in find("reduce", *expressions(nest))]
+        reduced = [plan.count(e.args[0]) for e in find(Op.REDUCE, *expressions(nest))]
         count = plan.count(*_digits(nest, config))
         plan.wide |= max(count, rows, *columns, *reduced) >= LIMIT
         if config.staged:
@@ -169,4 +170,4 @@ class _Nest:
 
 def _one_chunk(stores: Sequence[Store], lengths: Sequence[int]) -> bool:
     counts = [scalar.count(store.columns) for store in stores]
-    return all(c.op == "const" and c.attr <= n for c, n in zip(counts, lengths, strict=True))
+    return all(c.op == Op.CONST and c.attr <= n for c, n in zip(counts, lengths, strict=True))

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from compile_paged.ir.expr import BOOL, Expr
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.triton.writer import Axis, Source
 
 I32 = torch.int32
@@ -74,7 +75,9 @@ class Scope:
 
     def bind(self, e: Expr, text: str, *axes: Axis, kind: torch.dtype | None = None) -> Value:
         kind = kind or (torch.float32 if e.is_float else I32)
-        self.known[e] = self.let(text, kind, *axes, name=e.attr if e.op in ("var", "slot") else "")
+        self.known[e] = self.let(
+            text, kind, *axes, name=e.attr if e.op in (Op.VAR, Op.SLOT) else ""
+        )
         return self.known[e]
 
     def guard(self, condition: Value) -> None:

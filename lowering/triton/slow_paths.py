@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, ONE, Expr, depends, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Scatter, Step, Tiled
 from compile_paged.lowering.triton import launch, masks, products
 from compile_paged.lowering.triton.hardware import Hardware
@@ -31,7 +32,7 @@ def find_all(step: Step, hardware: Hardware) -> Iterator[str]:
     if isinstance(step, Attention) and (values := products.values(step, unpacks=True)):
         for value in values.parts:
             yield from _narrow_loads("values", value, values.word, step.key)
-    tables = [e for e in find("load", step.live) if step.key in e.free]
+    tables = [e for e in find(Op.LOAD, step.live) if step.key in e.free]
     if tables and depends(step.live, step.rows) and not masks.surely_live(step.live, step.key):
         yield (
             "the mask is read for every query and key, and no tile is skipped: write what "
@@ -40,7 +41,7 @@ def find_all(step: Step, hardware: Hardware) -> Iterator[str]:
 
 
 def _narrow_loads(what: str, e: Expr, column: Expr, key: Expr) -> Iterator[str]:
-    loads = [x for x in find("load", e) if {column, key} <= x.free]
+    loads = [x for x in find(Op.LOAD, e) if {column, key} <= x.free]
     # Scales and tables of codes are small, so the widest load is the one that counts.
     width = max((_width(x, column, key) for x in loads), default=_WIDE)
     if width < min(_WIDE, min((column.extent.attr * x.dtype.itemsize for x in loads), default=0)):
@@ -54,14 +55,14 @@ def _width(e: Expr, column: Expr, key: Expr) -> int:
     """The bytes in one access: a run along the column or the keys, as far as all else aligns."""
     strides = algebra.strides(e.args[1])
     for term, stride in strides.items():
-        run = term.args[0] if term.op == "mod" else term
+        run = term.args[0] if term.op == Op.MOD else term
         if stride is ONE and run in (column, key):
             others = [c for x, n in strides.items() if x is not term for c in _constants(n)]
-            length = term.args[-1].attr if term.args[-1].op == "const" else 0
+            length = term.args[-1].attr if term.args[-1].op == Op.CONST else 0
             return math.gcd(_WIDE, math.gcd(length, *others) * e.dtype.itemsize)
     return e.dtype.itemsize
 
 
 def _constants(stride: Expr) -> list[int]:
     """A symbolic stride has a kernel for when it is aligned."""
-    return [stride.attr] if stride.op == "const" else []
+    return [stride.attr] if stride.op == Op.CONST else []

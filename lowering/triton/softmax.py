@@ -11,6 +11,7 @@ import torch
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import FLOAT, Expr, depends, exact_in, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, dot_slot
 from compile_paged.lowering.triton import masks, printer, products, schedule
 from compile_paged.lowering.triton.hardware import FP8
@@ -61,7 +62,7 @@ def _mixing(step: Attention, operands: torch.dtype, unpacks: bool) -> _Mixing | 
     if operands == torch.float16 and weight is not scalar.F1:
         if depends(weight, step.rows):
             return replace(plain, dtype=FLOAT)
-        weighted = tuple(scalar.floating("mul", v, weight) for v in values.parts)
+        weighted = tuple(scalar.floating(Op.MUL, v, weight) for v in values.parts)
         return replace(plain, weight=scalar.F1, values=weighted)
     return plain
 
@@ -79,9 +80,9 @@ def _fp8(e: Expr) -> bool:
 def _gain(score: Expr) -> tuple[Expr, float] | None:
     """(x, c) if the score is c * x for a positive c and a sum of bare products x."""
     x, factor = score, 1.0
-    while x.op in ("mul", "truediv") and x.args[1].op == "const" and x.args[1].attr > 0:
-        x, factor = x.args[0], factor * x.args[1].attr ** (1 if x.op == "mul" else -1)
-    bare = x.op == "slot" or (x.op == "add" and all(a.op == "slot" for a in x.args))
+    while x.op in (Op.MUL, Op.TRUEDIV) and x.args[1].op == Op.CONST and x.args[1].attr > 0:
+        x, factor = x.args[0], factor * x.args[1].attr ** (1 if x.op == Op.MUL else -1)
+    bare = x.op == Op.SLOT or (x.op == Op.ADD and all(a.op == Op.SLOT for a in x.args))
     return (x, factor) if bare and 1e-9 < factor <= 1 else None
 
 
@@ -204,7 +205,9 @@ class Softmax:
     def _accumulators(self, parts: Sequence[list[T]]) -> dict[Expr, list[T]]:
         """The parts of the dots, by what they add up to. Two that are only added share a sum."""
         slots = [dot_slot(i) for i in range(len(parts))]
-        sums = [e for e in find("add", self.score) if set(e.args) == set(slots) and len(slots) == 2]
+        sums = [
+            e for e in find(Op.ADD, self.score) if set(e.args) == set(slots) and len(slots) == 2
+        ]
         used = scalar.substitute(self.score, dict.fromkeys(sums, scalar.F0)).free
         if sums and used.isdisjoint(slots):
             return {e: parts[0] + parts[1] for e in sums}

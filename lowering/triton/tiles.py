@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, const, depends, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import RUN_VALUE, Tiled
 from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import masks, printer
@@ -225,11 +226,11 @@ class Keys:
         across = {*self.step.rows, *(dot.axis for dot in self.step.dots)}
         across.update(filter(None, [getattr(self.step, "feature", None)]))
         return any(
-            stride is ONE and self.lane in term.free and term.op in ("var", "mod")
-            for e in find("load", *map(self.rewrite, roots))
+            stride is ONE and self.lane in term.free and term.op in (Op.VAR, Op.MOD)
+            for e in find(Op.LOAD, *map(self.rewrite, roots))
             if not e.free.isdisjoint(across)
             for term, stride in algebra.strides(e.args[1]).items()
-            if not find("load", term)
+            if not find(Op.LOAD, term)
         )
 
     @property

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
 from compile_paged.lowering.ranges import ceil_div, power_of_two
 from compile_paged.lowering.triton import products
@@ -95,8 +96,8 @@ def _tf32(plan: Plan) -> bool:
 
 def _unpacks(plan: Plan, *cached: Expr) -> bool:
     """Bytes may be read as words unless their buffer begins at an odd address."""
-    narrow = (e.args[0] for e in find("load", *cached) if e.dtype.itemsize == 1)
-    return plan.call.odd.isdisjoint(e.attr for e in find("buffer", *narrow))
+    narrow = (e.args[0] for e in find(Op.LOAD, *cached) if e.dtype.itemsize == 1)
+    return plan.call.odd.isdisjoint(e.attr for e in find(Op.BUFFER, *narrow))
 
 
 def _stages(plan: Plan, wanted: int) -> int:
@@ -105,8 +106,8 @@ def _stages(plan: Plan, wanted: int) -> int:
 
 def _longest_range(plan: Plan, step: Attention) -> int:
     """About the most keys that a row reads: the table's width, or the window that cuts it."""
-    width, loads = plan.count(step.key), find("load", step.hi)
-    if len(loads) != 1 or loads != find("load", step.lo) or not loads[0].is_int:
+    width, loads = plan.count(step.key), find(Op.LOAD, step.hi)
+    if len(loads) != 1 or loads != find(Op.LOAD, step.lo) or not loads[0].is_int:
         return width
     point = dict.fromkeys(step.lo.free | step.hi.free, ZERO) | {loads[0]: const(width)}
     span = scalar.substitute(algebra.sub(step.hi, step.lo), point)
@@ -137,7 +138,7 @@ def _load(plan: Plan, step: Attention, height: int, keys: int, key_bytes: int) -
     # Sharing out keys costs a merge, which is more than units as short as these leave idle.
     # They must all run at once, or be so many that the last wave matters little.
     short = _longest_range(plan, step) * key_bytes <= 512 << 10
-    tiny = step.key.extent.op == "const" and plan.count(step.key) <= 2 * keys
+    tiny = step.key.extent.op == Op.CONST and plan.count(step.key) <= 2 * keys
     if 2 <= each <= 4 and (short or tiny):
         return _Load.ONE_WAVE
     if tiny or each >= (8 if short else 64) or (tiles > 2 and each >= 4):
@@ -158,16 +159,16 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     if dtype == FLOAT and max(width, depth) > 128:
         tallest = keys = 16
     # A packed batch that is symbolic may hold a prompt, whatever the size of this one.
-    height = plan.bracket(rows, tallest if step.runs and rows.op != "const" else 16, tallest)
+    height = plan.bracket(rows, tallest if step.runs and rows.op != Op.CONST else 16, tallest)
     warps = 8 if height * width >= 128 * 128 else 4
 
     load, loads = _load(plan, step, height, keys, (depth + width) * dtype.itemsize), list(_Load)
-    if step.runs or (rows.op != "const" and height < tallest):  # to have fewer kernels
+    if step.runs or (rows.op != Op.CONST and height < tallest):  # to have fewer kernels
         loads = [_Load.FEW, _Load.UNEVEN]
-    causes = rows, scalar.count(step.batch), step.key.extent, *find("size", step.lo, step.hi)
+    causes = rows, scalar.count(step.batch), step.key.extent, *find(Op.SIZE, step.lo, step.hi)
     load = plan.choose(loads, load if load in loads else _Load.UNEVEN, *causes)
     if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
-        reads = [x for d in step.dots for x in find("load", d.k) if {d.axis, step.key} <= x.free]
+        reads = [x for d in step.dots for x in find(Op.LOAD, d.k) if {d.axis, step.key} <= x.free]
         if any(x.is_int or x.dtype.itemsize == 1 for x in reads):
             # Conversions set the pace, and one warp needs no barriers. What all the keys of a tile
             # share is loaded once.
@@ -176,7 +177,7 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
         else:  # with few units, finer tiles give more even shares
             shapes = {_Load.FEW: (64, 2), _Load.UNEVEN: (128, 2), _Load.ONE_WAVE: (32, 3)}
             keys, stages = shapes.get(load, (keys, stages))
-    if step.key.extent.op == "const":
+    if step.key.extent.op == Op.CONST:
         keys = power_of_two(step.key.extent.attr, 16, keys)
     config = AttentionConfig(
         height,
@@ -242,7 +243,7 @@ def topk(plan: Plan, step: Indexer, checks: bool) -> TopkConfig:
     least, most = (128, 256) if hardware.interpreted else (4096, 32768)
     held = plan.bracket(step.key.extent, least, most)
     threads = max(held // 64, 32 if hardware.interpreted else 256)
-    k = step.rank.extent.attr if step.rank.extent.op == "const" else held
+    k = step.rank.extent.attr if step.rank.extent.op == Op.CONST else held
     listed = power_of_two(k, threads, 8 * threads)
     streams = held == most and not algebra.at_most(step.key.extent, most)
     return TopkConfig(threads // hardware.warp, held // threads, streams, listed, checks)
@@ -254,13 +255,13 @@ def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[Nes
     All that is symbolic shares one choice of width and one of height.
     """
     columns = [[scalar.count(store.columns) for store in nest.stores] for nest in step.nests]
-    reduced = [[e.args[0].extent for e in find("reduce", *expressions(n))] for n in step.nests]
+    reduced = [[e.args[0].extent for e in find(Op.REDUCE, *expressions(n))] for n in step.nests]
     lengths = [n for group in (*columns, *reduced) for n in group]
     widest = plan.bracket(_greatest(lengths), 128, 1024, middle=False)
     tallest = plan.bracket(_greatest([n for n in tall if n]), 64, 512)
 
     def length(n: Expr) -> int:
-        return power_of_two(n.attr, most=1024) if n.op == "const" else widest
+        return power_of_two(n.attr, most=1024) if n.op == Op.CONST else widest
 
     def nest(i: int) -> NestConfig:
         widths, reduction = list(map(length, columns[i])), max(map(length, reduced[i]), default=1)
@@ -268,7 +269,7 @@ def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[Nes
         if (together := tall[i]) is None:
             height = min(max(1, 2048 // max(*widths, reduction)), 128)
             return NestConfig(height, tuple(widths), reduction, 2, False)
-        rows = together.attr if together.op == "const" else tallest
+        rows = together.attr if together.op == Op.CONST else tallest
         height = power_of_two(rows, most=256)
         most = max(16, 8192 // height // power_of_two(len(widths)))
         staged = step.nests[i].reads_first and rows > height
@@ -279,7 +280,7 @@ def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[Nes
 
 def _greatest(counts: Sequence[Expr]) -> Expr:
     """Of those that are symbolic."""
-    return functools.reduce(algebra.maximum, (n for n in counts if n.op != "const"), ZERO)
+    return functools.reduce(algebra.maximum, (n for n in counts if n.op != Op.CONST), ZERO)
 
 
 def expand(plan: Plan, step: Expand) -> Iterator[ExpandConfig]:
