@@ -50,7 +50,7 @@ def lanes() -> int:
 def _run(command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
-        lines = done.stderr.splitlines()
+        lines = [line for line in done.stderr.splitlines() if not line.startswith("collect2")]
         errors = [line for line in lines if re.search(r"error|\bld\b", line)] or lines
         message = "\n".join(line[:300] for line in errors[:3])
         raise RuntimeError(f"{command[0]} failed with status {done.returncode}:\n{message}")

@@ -86,10 +86,10 @@ class Row:
                         continue
                     for i, offset in enumerate(stream.offsets):
                         code.line(f"{raw[word]}[{j} * {count} + {i}] = {start}[{offset}];")
-            with code.count("0", f"KEYS * {count}", simd=True) as i:
+            with code.count("0", f"KEYS * {count}", simd=True) as at:
                 for word, name in raw.items():
-                    code.bind(word, formats.decode(f"{name}[{i}]", word.dtype))
-                code.line(f"{out}[{i}] = {code.value(groups.value)};")
+                    code.bind(word, formats.decode(f"{name}[{at}]", word.dtype))
+                code.line(f"{out}[{at}] = {code.value(groups.value)};")
             self._groups[groups] = f"{out} + j * {count}"
 
     def write(self) -> None:

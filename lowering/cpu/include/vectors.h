@@ -99,6 +99,12 @@ INLINE Pair load_fp8(const void* from) {
   v <<= S == E5M2 ? 8 : 7;
   // The exponent's top bit holds a copy of the sign. A NaN, all ones, carries into it.
   if (S == E4M3) v ^= (v + 0x80) & 0x4000;
+#if LANES == 16
+  Pair x;
+  asm("vcvtph2ps %t1, %0" : "=v"(x.a) : "v"(v));
+  asm("vextracti64x4 $1, %1, %t0\n\tvcvtph2ps %t0, %0" : "=v"(x.b) : "v"(v));
+  return x;
+#endif
   return {load_floats<FLOAT16>(&v), load_floats<FLOAT16>((const u16*)&v + LANES)};
 }
 
