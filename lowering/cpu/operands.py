@@ -176,6 +176,7 @@ def _rows(code: Code, name: str, found: Sequence[fields.Vector]) -> Iterator[Non
         code.line(f"static constexpr i64 VECTORS = {len(found)}, BYTES = {size};")
         code.line(f"static constexpr i64 PLACES[] = {{{', '.join(map(str, places))}}};")
         code.line(f"static constexpr bool EXACT = {int(exact)};")
+        code.line(f"using Vector = {'Narrow' if vectors.whole_e4m3(found) else 'Vec'};")
         code.line("template <class Loop>")
         with code.block(
             "INLINE void each(Call& call, const Tile& tile, const Keys& keys, Loop loop)"

@@ -39,12 +39,13 @@ def _command() -> tuple[str, ...]:
     return (get_cpp_compiler(), *_FLAGS, *NATIVE)
 
 
+def has(*features: str) -> bool:
+    return {f"__{name}__" for name in features} <= {line.split()[1] for line in _macros(_command())}
+
+
 def lanes() -> int:
     """How many floats a vector holds."""
-    names = {line.split()[1] for line in _macros(_command())}
-    return (
-        16 if "__AVX512BW__" in names else 8 if {"__AVX2__", "__F16C__", "__FMA__"} <= names else 4
-    )
+    return 16 if has("AVX512BW") else 8 if has("AVX2", "F16C", "FMA") else 4
 
 
 def _run(command: list[str]) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, Expr, depends
-from compile_paged.lowering.cpu import bits
+from compile_paged.lowering.cpu import bits, toolchain
 from compile_paged.lowering.cpu.fields import Field, Groups, Stream, Vector
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
@@ -44,6 +44,16 @@ def _scales_with_e4m3(vector: Vector) -> bool:
     own = [s for s in vector.fields if s.dtype == torch.float8_e4m3fn]
     factors = vector.shape.args if vector.shape.op == "mul" else (vector.shape,)
     return len(own) == 1 and [f for f in factors if own[0] in f.free] == own
+
+
+def whole_e4m3(vectors: Sequence[Vector]) -> Stream | None:
+    """The stream, if the row is nothing but one that look_up_e4m3 can read."""
+    streams = {field.stream for v in vectors for field, _ in v.fields.values()}
+    if len(streams) != 1 or not isinstance(stream := streams.pop(), Stream):
+        return None
+    plain = stream.dtype == torch.float8_e4m3fn and all(v.shape in v.fields for v in vectors)
+    dense = stream.offsets == tuple(range(16 * len(vectors))) and len(vectors) % 4 == 0
+    return stream if plain and dense and toolchain.has("AVX512BF16", "AVX512VBMI") else None
 
 
 def _list(numbers: Iterable[int]) -> str:
@@ -94,7 +104,12 @@ class Row:
 
     def write(self) -> None:
         """Passes each vector, divided by `gain`, to `use`."""
+        bytewise = whole_e4m3(self._vectors)
         for i, vector in enumerate(self._vectors):
+            if bytewise:
+                pair = self._let(f"look_up_e4m3({self._start(bytewise)} + {i // 4 * 64})")
+                self._code.line(f"use({i}, Narrow{{{pair}.{'aabb'[i % 4]}, {i % 2}}});")
+                continue
             self._known = {s: self._field(*where) for s, where in vector.fields.items()}
             self._slots = frozenset(vector.fields)
             self._code.line(f"use({i}, {self._value(scalar.cast(vector.shape, FLOAT))});")

@@ -104,6 +104,30 @@ def test_an_infinite_value_stays_infinite_in_an_odd_number_of_keys():
     assert got[1:].isfinite().all()
 
 
+@pytest.mark.parametrize(("lines", "dtype"), [(2, BF16), (2, F32), (30, BF16)])
+def test_every_e4m3_code_is_read_exactly(lines, dtype):
+    """Each request sees one key, so its peak is that key's product and its result that value."""
+    call = Call()
+    b, g, n, d = fixed("b", 256), fixed("g", lines), fixed("n", 256), fixed("d", 64)
+    stored = torch.zeros(256, 64, dtype=torch.uint8)
+    stored[torch.arange(256), torch.arange(256) * 7 % 64] = torch.arange(256, dtype=torch.uint8)
+    rows, q = stored.view(FP8), torch.arange(64.0).expand(lines, -1) + 1
+    k = call.load(rows, n, d)
+    step = spec.Attention(
+        batch=(b,), rows=(g,), key=n, dots=(spec.Dot(d, call.load(q, g, d), k),), operands=dtype,
+        lo=b, hi=A.add(b, 1), score=spec.dot_slot(0), sums=(), weight=S.F1, feature=d, value=k,
+        probabilities=dtype, outputs=(
+            call.store(torch.zeros(256, lines), (b, g), spec.PEAK),
+            call.store(torch.zeros(256, lines, 64), (b, g, d), spec.MIXED, d),
+        ),
+    )  # fmt: skip
+    *_, peaks, values = call.run(step)
+    number = ~rows.float().isnan().any(1)
+    assert torch.equal(peaks[number], (rows.float() @ q.T)[number])
+    assert torch.equal(values[number, 1], rows.float()[number])
+    assert values[~number].isnan().all()
+
+
 def test_slow_paths_are_named():
     call, step = packed_attention(1)
     n, d = step.key, step.feature
