@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import Kernel
 from compile_paged.lowering.cpu import expand, launch, scatter, tiled
 from compile_paged.lowering.cpu.printer import Code
@@ -33,7 +34,7 @@ def declines(step: spec.Step, device: torch.device) -> str | None:
     for e in walk(*spec.expressions(step)):
         if e.dtype not in formats.STORED:
             return f"it has no arithmetic for {e.dtype}"
-        if e.op == "bitcast" and torch.float64 in (e.dtype, e.attr):
+        if e.op == Op.BITCAST and torch.float64 in (e.dtype, e.attr):
             return "it does not reinterpret the bits of a float64"
     if isinstance(step, spec.Indexer) and any(step.head in dot.k.free for dot in step.dots):
         return "the indexer's heads do not share their keys"

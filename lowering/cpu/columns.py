@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, Expr, const, find, var, walk
+from compile_paged.ir.operations import Op
 
 Loops = tuple[tuple[Expr, ...], tuple[Expr, ...]]  # variables, and expressions over them
 
@@ -15,7 +16,7 @@ _MOST_CUTS = 4  # each is another copy of the loop to compile
 
 def filled(variables: Sequence[Expr]) -> Expr:
     """Whether the variables span any point."""
-    return scalar.all_of(*(scalar.compare("ge", v.extent, ONE) for v in variables))
+    return scalar.all_of(*(scalar.compare(Op.GE, v.extent, ONE) for v in variables))
 
 
 def replace(body: Sequence[Expr], mapping: dict[Expr, Expr]) -> tuple[Expr, ...]:
@@ -25,7 +26,7 @@ def replace(body: Sequence[Expr], mapping: dict[Expr, Expr]) -> tuple[Expr, ...]
 
 
 def _divisions(body: Sequence[Expr], v: Expr) -> list[Expr]:
-    return [e for e in walk(*body) if e.op in ("div", "mod") and v in e.free]
+    return [e for e in walk(*body) if e.op in (Op.DIV, Op.MOD) and v in e.free]
 
 
 def merged(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
@@ -45,10 +46,10 @@ def merged(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
 def _cuts(body: Sequence[Expr], v: Expr) -> list[int]:
     """Where a comparison of `v` with a constant changes its answer, as in a concatenation."""
     cuts = set()
-    for test in find("ge", *body):
+    for test in find(Op.GE, *body):
         if test.args[0].is_int and test.free == {v}:
             slope, rest = algebra.coefficient(test.args[0], v)
-            if slope.op == rest.op == "const" and abs(slope.attr) == 1:
+            if slope.op == rest.op == Op.CONST and abs(slope.attr) == 1:
                 cuts.add(-rest.attr if slope.attr == 1 else rest.attr + 1)
     inside = sorted(cut for cut in cuts if 0 < cut < v.extent.attr)
     return inside if len(inside) <= _MOST_CUTS else []
@@ -57,7 +58,7 @@ def _cuts(body: Sequence[Expr], v: Expr) -> list[int]:
 def _split(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
     """Takes the last variable apart where it is divided by a constant, as in an x-split cache."""
     *outer, v = variables
-    divisors = [e.args[1].attr for e in _divisions(body, v) if e.args[1].op == "const"]
+    divisors = [e.args[1].attr for e in _divisions(body, v) if e.args[1].op == Op.CONST]
     by = min((d for d in divisors if v.extent.attr % d == 0 and d < v.extent.attr), default=0)
     if not by:
         return tuple(variables), tuple(body)
@@ -68,7 +69,7 @@ def _split(variables: Sequence[Expr], body: Sequence[Expr]) -> Loops:
 def pieces(variables: Sequence[Expr], body: Sequence[Expr]) -> list[Loops]:
     """Loops that together visit each point once."""
     variables, body = merged(variables, body)
-    if not variables or variables[-1].extent.op != "const":
+    if not variables or variables[-1].extent.op != Op.CONST:
         return [(variables, body)]
     *outer, v = variables
     if not (cuts := _cuts(body, v)):

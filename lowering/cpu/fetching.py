@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ZERO, Expr, depends, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cpu.printer import Code
@@ -18,8 +19,8 @@ _LEAD, _BURST = 3, 16  # in steps
 
 def reads(store: Store) -> list[Store]:
     """The stretches that a store's value is made from."""
-    loads = outermost([store.value], lambda e: e.op in ("load", "reduce"))
-    along = (x for x in loads if x.op == "load" and depends(x, store.columns))
+    loads = outermost([store.value], lambda e: e.op in (Op.LOAD, Op.REDUCE))
+    along = (x for x in loads if x.op == Op.LOAD and depends(x, store.columns))
     return [Store(x.args[0], x.dtype, x.args[1], x, store.columns) for x in along]
 
 
@@ -31,7 +32,7 @@ def ahead(
     Addresses that come from a table are first visited in bursts, so that the processor looks up
     their pages side by side.
     """
-    if not (scattered := [store for store in touched if find("load", store.address)]):
+    if not (scattered := [store for store in touched if find(Op.LOAD, store.address)]):
         return
     size = algebra.maximum(algebra.add(*map(_bytes, scattered)), 64)
     step = code.value(algebra.maximum(algebra.div(_STEP_BYTES, size), 1))

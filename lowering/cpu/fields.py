@@ -16,6 +16,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, FLOAT, Expr, const, find, slot
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu import bits
 
 _TABLE_BITS = 4  # sixteen entries fill one AVX-512 register
@@ -68,9 +69,9 @@ Parts = dict[Expr, tuple[Field, int]]  # for each slot, the field and its first 
 @functools.lru_cache(maxsize=64)
 def vectors(e: Expr, axis: Expr, outer: frozenset[Expr], lanes: int) -> list[Vector] | None:
     """None if too few elements are alike. Tables may depend on `outer`, and on nothing else."""
-    if axis.extent.op != "const":
+    if axis.extent.op != Op.CONST:
         return None
-    loads = {x: stream for x in find("load", e) if (stream := _stream(x, axis))}
+    loads = {x: stream for x in find(Op.LOAD, e) if (stream := _stream(x, axis))}
     words = {x: slot(f"word{i}", x.dtype) for i, x in enumerate(loads)}
     streams: dict[Expr, Stream | Groups] = {words[x]: stream for x, stream in loads.items()}
 
@@ -100,7 +101,7 @@ def _stream(x: Expr, axis: Expr) -> Stream | None:
     if along.free != {axis} or axis in buffer.free or x.dtype in (BOOL, torch.float64):
         return None
     places = [scalar.substitute(along, {axis: const(d)}) for d in range(axis.extent.attr)]
-    if not places or any(place.op != "const" for place in places):
+    if not places or any(place.op != Op.CONST for place in places):
         return None
     least = min(place.attr for place in places)
     offsets = tuple(place.attr - least for place in places)
@@ -112,7 +113,7 @@ def _groups(
 ) -> Groups | None:
     """`e` as groups, if it takes few values along the row, and some work to find each."""
     words = [word for word in streams if word in e.free]
-    if not e.is_float or not words or not e.free <= {*words, *outer} or find("index", e):
+    if not e.is_float or not words or not e.free <= {*words, *outer} or find(Op.INDEX, e):
         return None
     if e in streams and e.dtype in (FLOAT, torch.bfloat16):
         return None
@@ -172,7 +173,7 @@ class _Cutter:
         return algebra.mul(self._slot(Field(stream, count, dtype), low), 1 << low)
 
     def _tabulated(self, e: Expr) -> Expr | None:
-        if not e.is_float or len(free := e.free - self._outer) != 1 or find("index", e):
+        if not e.is_float or len(free := e.free - self._outer) != 1 or find(Op.INDEX, e):
             return None
         (word,) = free
         if word not in self.streams or word.is_float or not (window := self._window(e, word)):
@@ -195,12 +196,12 @@ _CODE = slot("code", torch.uint8)
 
 def _line(table: tuple[Expr, ...]) -> Expr | None:
     """The table as a * code + b, where the code may be in two's complement."""
-    if any(entry.op != "const" for entry in table):
+    if any(entry.op != Op.CONST for entry in table):
         return None
     slope = const(table[1].attr - table[0].attr)
     for first in (0, len(table) // 2):
         rank = scalar.cast(algebra.mod(algebra.add(_CODE, first), len(table)), FLOAT)
-        line = scalar.floating("add", scalar.floating("mul", rank, slope), table[first])
+        line = scalar.floating(Op.ADD, scalar.floating(Op.MUL, rank, slope), table[first])
         if all(scalar.substitute(line, {_CODE: const(c)}) is x for c, x in enumerate(table)):
             return line
     return None

@@ -11,6 +11,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, Expr, exact_in, find, holds
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu import columns, fields, toolchain, vectors
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cpu.sources import Sources
@@ -34,7 +35,7 @@ class Lines(NamedTuple):
     def of(rows: Sequence[Expr], always: Sequence[Expr]) -> Lines:
         """`always` are those of the `rows` that no bound can part."""
         for count, fixed in ((scalar.count(rows), True), (scalar.count(always), False)):
-            if count.op == "const" and count.attr <= _FEW:
+            if count.op == Op.CONST and count.attr <= _FEW:
                 return Lines(count.attr, fixed)
         return Lines(0, False)
 
@@ -49,11 +50,11 @@ def unrounded(e: Expr, dtype: torch.dtype) -> Expr:
 
     They stay under the addition of a constant, which is one way to round on purpose.
     """
-    if e.op == "cast" and e.dtype == dtype:
+    if e.op == Op.CAST and e.dtype == dtype:
         return unrounded(scalar.cast(e.args[0], FLOAT), dtype)
-    if e.op == "add" and e.args[1].op == "const":
+    if e.op == Op.ADD and e.args[1].op == Op.CONST:
         return e
-    if e.is_float and e.op in ("add", "mul", "truediv", "neg", "where"):
+    if e.is_float and e.op in (Op.ADD, Op.MUL, Op.TRUEDIV, Op.NEG, Op.WHERE):
         return scalar.rebuild(e, [unrounded(a, dtype) for a in e.args])
     return e
 
@@ -103,7 +104,7 @@ def keyed(
     `products` gives the type in which it may meet queries ("dot") and probabilities ("mix").
     """
     width, lanes = axis.extent, toolchain.lanes()
-    whole = width.op == "const" and width.attr > 0 and width.attr % (2 * lanes) == 0
+    whole = width.op == Op.CONST and width.attr > 0 and width.attr % (2 * lanes) == 0
     if whole and e in sources.each and sources.each[e].along is axis and e.dtype in _IN_PLACE:
         where = f"{list(sources.each).index(e)}, {sources.shift_of(e)}"
         return lambda: f"{{{width.attr}, {_IN_PLACE[e.dtype]}, {where}}}"
@@ -112,7 +113,7 @@ def keyed(
     unchecked, safe = _without_checks(e, axis)
     found = fields.vectors(unchecked, axis, sources.tile, lanes)
     if found is None:
-        if width.op == "const":
+        if width.op == Op.CONST:
             code.cautions.add(_IRREGULAR)
         name = _plain(code, bind_tile, sources, axis, e)
         return lambda: f"{{{code.value(width)}, COMPUTED, 0, 0, {name}}}"
@@ -124,7 +125,7 @@ def keyed(
             with code.when(scalar.negate(safe)), code.count("0", "keys.count") as j:
                 sources.bind(code, j)
                 with code.loops([axis], e):
-                    code.hoist(*find("index", e))
+                    code.hoist(*find(Op.INDEX, e))
         code.hoist(unchecked)
         row = vectors.Row(code, found, lanes)
         row.prepare(lambda j: sources.bind(code, j))
@@ -190,7 +191,7 @@ def _without_checks(e: Expr, axis: Expr) -> tuple[Expr, Expr]:
     The length of a codebook may be dynamic. Where it is too short, the plain loop checks each code.
     """
     clamped, safe = {}, []
-    for index in find("index", e):
+    for index in find(Op.INDEX, e):
         (code, size), (low, high) = index.args, algebra.interval(index.args[0])
         if axis in code.free and size.static and low >= 0 and high < 256:
             clamped[index] = algebra.minimum(code, algebra.sub(size, 1))

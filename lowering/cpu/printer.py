@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.cpu import columns
 from compile_paged.lowering.cxx import formats
@@ -96,7 +97,7 @@ class Code(Printer):
     # Values
 
     def _place(self, e: Expr) -> int:
-        key = (e.op, e.attr if e.op == "buffer" else e.attr[0])
+        key = (e.op, e.attr if e.op == Op.BUFFER else e.attr[0])
         return self.arguments.setdefault(key, len(self.arguments))
 
     def _argument(self, e: Expr) -> str:
@@ -110,9 +111,9 @@ class Code(Printer):
         return inside
 
     def _pick(self, member: Expr, options: Sequence[Expr]) -> str:
-        arguments = all(o.op in ("buffer", "size") for o in options)
+        arguments = all(o.op in (Op.BUFFER, Op.SIZE) for o in options)
         entries = [str(self._place(o)) if arguments else self.value(o) for o in options]
-        fixed = arguments or all(o.op == "const" for o in options)
+        fixed = arguments or all(o.op == Op.CONST for o in options)
         chosen = f"{self.array('static i64' if fixed else 'i64', entries)}[{self.value(member)}]"
         return f"call.arg[{chosen}]" if arguments else chosen
 
@@ -121,7 +122,7 @@ class Code(Printer):
         if axis in self._known:  # also the variable of an enclosing loop
             axis = var(self.name("axis"), axis.extent)
             body = scalar.substitute(body, {e.args[0]: axis})
-        if e.attr == "max" and body.op == "abs":
+        if e.attr == "max" and body.op == Op.ABS:
             return self._largest_magnitude(axis, body.args[0])
         best, kind = self.name("best"), "i32" if e.is_float else "i64"
         top = f"__INT{kind[1:]}_MAX__"
@@ -135,7 +136,7 @@ class Code(Printer):
 
     def _largest_magnitude(self, axis: Expr, x: Expr) -> str:
         """Without their signs, floats sort as their bits do, and NaN comes last."""
-        narrow = x.op == "load" and x.dtype.itemsize == 2
+        narrow = x.op == Op.LOAD and x.dtype.itemsize == 2
         best, kind = self.name("best"), "i16" if narrow else "i32"
         self.line(f"{kind} {best} = 0;")
         with self.loops([axis], x, simd=False):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, TRUE, Expr, find, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store, expressions
 from compile_paged.lowering.cpu import columns, fetching
 from compile_paged.lowering.cpu.printer import Code
@@ -49,7 +50,7 @@ def _function(code: Code, job: Job, nest: Nest) -> Iterator[None]:
 
 def _check(code: Code, nest: Nest) -> list[Job]:
     """Visits only the rows that can differ in an index."""
-    if not (indices := find("index", *expressions(nest))):
+    if not (indices := find(Op.INDEX, *expressions(nest))):
         return []
     telling = [v for v in nest.rows if any(v in e.free for e in (nest.valid, *indices))]
     others = columns.filled([v for v in nest.rows if v not in telling])
@@ -58,7 +59,7 @@ def _check(code: Code, nest: Nest) -> list[Job]:
         code.unflatten(telling, row)
         for store in nest.stores:
             with code.when(nest.valid), code.when(columns.filled(store.columns)):
-                for index in outermost(expressions(store), lambda e: e.op == "index"):
+                for index in outermost(expressions(store), lambda e: e.op == Op.INDEX):
                     inner = sorted(index.free - {*nest.rows}, key=lambda v: v.order)
                     with code.loops(inner, index):
                         code.value(index)
@@ -70,12 +71,12 @@ def write(code: Code, nest: Nest) -> list[Job]:
         return [_coupled(code, nest, store) for store in nest.stores]
     rows = scalar.count(nest.rows)
     width = algebra.add(*(scalar.count(store.columns) for store in nest.stores))
-    scanned = [r.args[0].extent for r in find("reduce", *expressions(nest))]
+    scanned = [r.args[0].extent for r in find(Op.REDUCE, *expressions(nest))]
     job = Job(code.name("write"), rows, algebra.mul(rows, algebra.add(width, *scanned)))
     touched = [part for store in nest.stores for part in (*fetching.reads(store), store)]
     wide = [s.value for s in nest.stores if s.columns and columns.filled(s.columns) is TRUE]
     by_row = outermost(wide, lambda e: e.free <= {*nest.rows})
-    held = {e: code.name("held") for e in by_row if find("reduce", e)}
+    held = {e: code.name("held") for e in by_row if find(Op.REDUCE, e)}
     with _function(code, job, nest):
         for e, name in held.items():
             code.line(f"{code.kind(e)} {name}[{_HELD_ROWS}];")

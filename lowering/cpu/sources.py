@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, ZERO, Expr, depends, find, load, slot
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx.printer import outermost
 
@@ -39,7 +40,7 @@ class Sources:
         self.shifts = list(dict.fromkeys(map(self._bytes, self.each)))
 
     def _gather(self, e: Expr, axis: Expr | None, late: bool) -> None:
-        for x in outermost([e], lambda x: x.op == "load"):
+        for x in outermost([e], lambda x: x.op == Op.LOAD):
             if depends(x, self._key) and (source := self._split(x, axis, late)):
                 self.each.setdefault(x, source)
             else:
@@ -49,7 +50,7 @@ class Sources:
         buffer, address = x.args
         along, rest = algebra.partition(address, [axis] if axis else [])
         # A checked index must wait until some key is known to be live.
-        fixed = {m: c for m, c in algebra.terms(rest).items() if not find("index", *m)}
+        fixed = {m: c for m, c in algebra.terms(rest).items() if not find(Op.INDEX, *m)}
         origin = algebra.partition(algebra.from_terms(fixed), self._key)[1]
         shift = algebra.sub(rest, origin)
         apart = along.free <= {axis} and buffer.free | origin.free <= self.tile
@@ -88,7 +89,7 @@ class Sources:
     def _stretch(self, x: Expr) -> tuple[Expr, Expr]:
         """Its first element past the origin, and its length in bytes."""
         along = self.each[x].along
-        if along.op == "var":
+        if along.op == Op.VAR:
             return ZERO, algebra.mul(along.extent, x.dtype.itemsize)
         low, high = algebra.interval(along)
         read = algebra.interval(scalar.count(list(along.free)))[1]

@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu import masks, operands
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cpu.sources import Read, Sources
@@ -92,7 +93,7 @@ class _Tiles:
             code.line("__builtin_memset(out, 0, 4 * KEYS);")
             dead = masks.throughout(scalar.negate(live), key, *ends)
             code.line(f"if ({code.value(dead)}) return;")
-            plain = scalar.all_of(*(c for c in scalar.conjuncts(live) if not find("index", c)))
+            plain = scalar.all_of(*(c for c in scalar.conjuncts(live) if not find(Op.INDEX, c)))
             code.hoist(plain)
             with code.count("lo", "hi", simd=True) as j:
                 code.bind(key, j)

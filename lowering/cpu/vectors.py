@@ -8,6 +8,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, Expr, depends
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu import bits, toolchain
 from compile_paged.lowering.cpu.fields import Field, Groups, Stream, Vector
 from compile_paged.lowering.cpu.printer import Code
@@ -35,14 +36,14 @@ def _fits(e: Expr) -> bool:
     if not e.is_int:
         return True
     low, high = algebra.interval(e)
-    inherits = e.op in ("bitand", "bitor", "bitxor", "shr") and all(map(_fits, e.args))
+    inherits = e.op in (Op.BITAND, Op.BITOR, Op.BITXOR, Op.SHR) and all(map(_fits, e.args))
     return inherits or (low >= -(2**31) and high < 2**31)
 
 
 def _scales_with_e4m3(vector: Vector) -> bool:
     """Whether the shape is its one E4M3 field, or that times something else."""
     own = [s for s in vector.fields if s.dtype == torch.float8_e4m3fn]
-    factors = vector.shape.args if vector.shape.op == "mul" else (vector.shape,)
+    factors = vector.shape.args if vector.shape.op == Op.MUL else (vector.shape,)
     return len(own) == 1 and [f for f in factors if own[0] in f.free] == own
 
 
@@ -212,36 +213,36 @@ class Row:
     def _whole(self, e: Expr) -> str | None:
         """The operation on whole vectors, if it has such a form."""
         op, args, value = e.op, e.args, self._value
-        if op == "add" and args[1].op != "const":  # adding a constant is one way to round
+        if op == Op.ADD and args[1].op != Op.CONST:  # adding a constant is one way to round
             for product, other in (args, args[::-1]):
-                if product.op == "mul" and depends(product, self._slots) and not self._code.exact:
+                if product.op == Op.MUL and depends(product, self._slots) and not self._code.exact:
                     return f"multiply_add({', '.join(map(value, (*product.args, other)))})"
         if op in _INFIX:
             return f" {_INFIX[op]} ".join(map(value, args))
-        if op in ("neg", "not"):
+        if op in (Op.NEG, Op.NOT):
             return f"{'-' if op == 'neg' else '~'}{value(args[0])}"
-        if op == "where":
+        if op == Op.WHERE:
             return "{} ? {} : {}".format(*map(value, args))
-        if op == "sum":
+        if op == Op.SUM:
             terms = (
                 f"i32({formats.literal(c)}) * {value(a)}"
                 for a, c in zip(args, e.attr[0], strict=True)
             )
             return f"{' + '.join(terms)} + i32({formats.literal(e.attr[1])})"
-        k = bits.power_of_two(args[1]) if op in ("div", "mod") else None
-        if op == "mod" and k is not None and k < 32:
+        k = bits.power_of_two(args[1]) if op in (Op.DIV, Op.MOD) else None
+        if op == Op.MOD and k is not None and k < 32:
             return f"{value(args[0])} & {2**k - 1}"
-        if op == "cast" and e.dtype == torch.int32 and args[0].is_int:
+        if op == Op.CAST and e.dtype == torch.int32 and args[0].is_int:
             return value(args[0])
         if not all(map(_fits, args)):
             return None
-        if op == "div" and k is not None:
+        if op == Op.DIV and k is not None:
             return f"{value(args[0])} >> {min(k, 31)}"
         if op in _COMPARE:
             return f" {_COMPARE[op]} ".join(map(value, args))
-        if op in ("shl", "shr") and algebra.within(args[1], algebra.lift(32)):
-            return (" << " if op == "shl" else " >> ").join(map(value, args))
-        if op == "cast" and e.dtype in (FLOAT, torch.bfloat16):
+        if op in (Op.SHL, Op.SHR) and algebra.within(args[1], algebra.lift(32)):
+            return (" << " if op == Op.SHL else " >> ").join(map(value, args))
+        if op == Op.CAST and e.dtype in (FLOAT, torch.bfloat16):
             x = value(args[0])
             x = f"__builtin_convertvector({x}, Vec)" if args[0].is_int else x
             return x if e.dtype == FLOAT else f"round_to_bfloat16({x})"
@@ -254,7 +255,7 @@ class Row:
         inputs = {x: self._value(x) for x in operands if depends(x, slots)}
         key = f"{id(e)} {list(inputs.values())}"
         if key not in self._named:
-            if e.op == "load":
+            if e.op == Op.LOAD:
                 code.cautions.add(SCATTERED)
             out = code.name("lanes")
             code.line(f"{'float' if e.is_float else 'i32'} {out}[LANES];")
