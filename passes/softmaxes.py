@@ -143,7 +143,7 @@ def _equate_stretches(scores: Node, whole: Node, dim: int) -> None:
     if nodes.name(scores) == "cat" and nodes.value(scores).ndim == nodes.value(whole).ndim:
         for piece, cut in zip(nodes.arguments(scores)["tensors"], cuts, strict=False):
             if nodes.value(piece).ndim == nodes.value(cut).ndim:
-                guard_or_false(nodes.value(piece).shape[dim] == nodes.value(cut).shape[dim])
+                guard_or_false(nodes.value(piece).shape[dim] - nodes.value(cut).shape[dim] == 0)
 
 
 def _pieces(softmax: Node, x: Node, cuts: list[Node], dim: int) -> list[Node] | None:

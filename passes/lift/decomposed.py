@@ -45,7 +45,7 @@ def _decomposed(call: Call, index: Index) -> Expr:
 
 
 def _definition(node: Node) -> Callable[..., Any] | None:
-    """Only those that the next compiler uses too, so that tracing adds no guard of its own."""
+    """Only those that are pointwise or that the next compiler uses too: others may add guards."""
     op: Any = node.target
     if not isinstance(op, torch_compat.OpOverload) or _OPAQUE.intersection(op.tags):
         return None
@@ -53,7 +53,10 @@ def _definition(node: Node) -> Callable[..., Any] | None:
         op = nodes.out_of_place(node)
     if op is None or op.namespace == "prims":
         return getattr(op, "impl_aten", None)
-    is_wanted = torch.Tag.pointwise in op.tags or op in _core_decompositions()
+    shapes = [str(nodes.value(x).shape) for x in nodes.operands(node)]
+    is_unary = shapes == [str(getattr(nodes.value(node), "shape", None))]
+    # Older versions of torch leave some functions of one tensor without the tag.
+    is_wanted = is_unary or torch.Tag.pointwise in op.tags or op in _core_decompositions()
     return torch_compat.decomposition_table.get(op) if is_wanted else None
 
 

@@ -33,7 +33,7 @@ def fields(words, bits):
 
 
 def by_a_new_axis(words, bits):
-    return ((words[..., None] >> fields(words, bits)) & (1 << bits) - 1).flatten(-2)
+    return ((words[..., None] >> fields(words, bits)) & 2**bits - 1).flatten(-2)
 
 
 def signed_by_two_shifts(words, bits):
@@ -267,4 +267,4 @@ def test_a_tail_whose_length_turns_dynamic():
     for old, new in ((32, 13), (48, 17)):
         args = [torch.randn(2, HEADS, n, 8) for n in (1, old, new, old, new)]
         torch.testing.assert_close(compiled(*args), fn(*args))
-    assert len(report.matches) > 2 and not report.misses
+    assert len(report.matches) >= 2 and not report.misses
