@@ -84,7 +84,6 @@ _ON_DEMAND = {
     "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
     "flex_scores": "torch._higher_order_ops.flex_attention:_math_attention_inner",
     "get_cpp_compiler": "torch._inductor.cpp_builder:get_cpp_compiler",
-    "get_decompositions": "torch._decomp:get_decompositions",
     "get_hash_for_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
     "get_node_storage": "torch._inductor.fx_utils:get_node_storage",
     "register_lowering": "torch._inductor.lowering:register_lowering",
