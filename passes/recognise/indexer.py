@@ -34,6 +34,8 @@ def recognise(scene: Scene, root: Node) -> Fusion:
     if root not in scene.survey.indexer and not scene.survey.reduces(root):
         _require_own_scores(scene, root, after)
     try:
+        if _normalises(scene, root):
+            raise Unrelated("the probabilities are summed along the keys")
         if len(selections) == 1 and (given := nodes.arguments(selections[0]))["largest"]:
             try:
                 return _Match(scene, root, given["self"], given["dim"], selections[0]).fusion(True)
@@ -51,6 +53,20 @@ def recognise(scene: Scene, root: Node) -> Fusion:
         if selections and root in scene.survey.indexer:
             raise
         raise Unrelated(why.reason, why.node, why.advice) from None
+
+
+def _normalises(scene: Scene, root: Node) -> bool:
+    """Whether it sums a row of exponentials, along which their maximum is taken too."""
+    if not scene.survey[root] & Role.PROBABILITIES:
+        return False
+    lifter = Lifter(
+        scene.memory, scene.sizes, scene.memory.position[root], tiles.inlining(scene, [root])
+    )
+    for total in find(Op.CLOSED, lifter.at(root, digits.fresh(scene.sizes.shape(root))))[:1]:
+        key = var(tiles.KEY, lifter.extent(total))
+        peaks = (c for c in find(Op.CLOSED, lifter.open(total, key)) if c.attr.kind == "max")
+        return any(key not in c.free and lifter.extent(c) is key.extent for c in peaks)
+    return False
 
 
 def _require_own_scores(scene: Scene, product: Node, after: list[Node]) -> None:
@@ -126,7 +142,8 @@ class _Match:
         if len(own) != 1 or self.key not in own[0].free or own[0].attr.kind == "min":
             tiles.require_visible(self.scene, self.lifter, self.key, Role.LOGITS, "logits", logit)
             raise Unrelated("the sum over heads is not used once")
-        term, places = own[0], []
+        term = own[0]
+        places: list[Expr] = []
         while (pool := self._pool(term, own[0].attr.kind)) is not None:
             level, extent = len(places), self.lifter.extent(pool)
             place = (*heads[level:], *digits.fresh([extent], f"h{level}"))[0]
@@ -189,7 +206,7 @@ class _Match:
     def _require_sole_use(self, products: list[Node], is_weight: bool) -> None:
         """What is pooled may also go to an attention, which is an op of its own."""
         scene, ends = self.scene, self.scene.survey.attention
-        others = []
+        others: list[Node] = []
         if self.root not in products:
             roots = [nodes.producer(self.root)]
             _, others = survivors.frontier(scene, products, roots, ends, "per-head scores")

@@ -66,7 +66,7 @@ def key_sources(step: Tiled) -> tuple[Node, ...]:
     return tuple(ref.base for ref in refs(*keys))
 
 
-def side_by_side(specs: Sequence[S], bindings: dict[object, Expr]) -> S:
+def side_by_side(specs: Sequence[Any], bindings: dict[object, Expr]) -> Any:
     """Specs of one outline as one, with an axis that counts through them."""
     if len(specs) == 1:
         return specs[0]

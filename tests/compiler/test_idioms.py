@@ -119,3 +119,15 @@ def test_masked_keys_are_replaced_inside_the_top_k():
 
     (match,) = harness.check(fn, *inputs(), target="reference").matches
     assert [store.dtype for store in match.spec.outputs] == [torch.int32]
+
+
+def test_keys_and_values_of_a_tail_each_have_a_symbol_for_their_length():
+    def fn(q, k, v, k_tail, v_tail):
+        weights, tail = torch.cat([q @ k.mT, q @ k_tail.mT], -1).softmax(-1), v_tail.shape[2]
+        return weights[..., :-tail] @ v + weights[..., -tail:] @ v_tail
+
+    compiled, report = harness.fused(fn, target="reference")
+    for old, tail in ((20, 3), (12, 5), (17, 6)):
+        args = [torch.randn(2, 2, n, 8) for n in (4, old, old, tail, tail)]
+        torch.testing.assert_close(compiled(*args), fn(*args))
+    assert harness.kinds(report) == ["attention"] * 4 and not report.misses
