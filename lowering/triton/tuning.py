@@ -221,6 +221,7 @@ def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
     pairs, keys = (32, 32) if dtype == FLOAT else (256, 64)
     # A model's heads never change, so even when they are symbolic no other kernel is built ahead.
     heads = power_of_two(plan.count(step.head), most=min(pairs, 128))
+    pairs = min(pairs, max(8 * heads, 64))  # each row's logits take registers too
     rows = plan.bracket(scalar.count(step.rows), max(16 // heads, 1), pairs // heads)
     blocks = max(ceil_div(plan.count(step.head), heads), 1)
     unpacks = _unpacks(plan, *(dot.k for dot in step.dots))
