@@ -140,20 +140,20 @@ class _Attention:
 
     def _outputs(self) -> None:
         code, step = self.code, self.step
-        parameters = "i32 row, float peak, const float* sums, bool leads, auto pairs"
-        with code.function(f"void store({UNIT}, {parameters})"):
+        parameters = "i32 row, bool on, float peak, const float* sums, bool leads, auto pairs"
+        with code.function(f"void store({UNIT}, {parameters})", "on"):
             self.units.bind("row", joint=False)
             code.bind(PEAK, "peak")
             for i in range(len(step.sums)):
                 code.bind(sum_slot(i), f"sums[{i}]")
-            with code.when(step.valid):
-                for output in step.outputs:
-                    if output.columns:
-                        self._features(output)
-                    else:
-                        with code.block("if (leads)"):
-                            value = code.stored(output.value, output.dtype)
-                            code.line(f"*{self._pointer(output, output.address)} = {value};")
+            code.narrow(step.valid)
+            for output in step.outputs:
+                if output.columns:
+                    self._features(output)
+                else:
+                    with code.block(f"if (leads & {code.guard})"):
+                        value = code.stored(output.value, output.dtype)
+                        code.line(f"*{self._pointer(output, output.address)} = {value};")
 
     def _pointer(self, output: Store, address: Expr) -> str:
         code = self.code
@@ -172,8 +172,9 @@ class _Attention:
         values = [scalar.substitute(value, point) for point in points]
         is_packed = along is column and output.dtype in pairs.NAMES
         is_packed = is_packed and code.widest(output.buffer, rest, 2, 16) == 16
-        call = f"packed({start}, " if is_packed else "each("
-        with code.block(f"pairs.{call}[&](i32 feature, float first, float second)"):
+        on = code.guard
+        call = f"pairs.packed({start}, {on}, " if is_packed else f"if ({on}) pairs.each("
+        with code.block(f"{call}[&](i32 feature, float first, float second)"):
             for e, name in zip((even, *mixed), ("feature", "first", "second"), strict=True):
                 code.bind(e, name)
             if is_packed:

@@ -42,6 +42,9 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
     while ((first -= KEYS) >= bottom) {  // this tile's softmax runs under the last tile's values
       begin_scores(), begin_mixing(), finish<1>(s);
       const bool moved = weigh();
+#ifdef FENCED
+      pin(s), values.take();
+#endif
       finish<0>(mixed), values.release(), narrow(weights, s);
       if (moved) rescale(mixed, softmax.decay);
     }

@@ -13,41 +13,40 @@ template <int N>
 struct HeldRow {
   const float (&mixed)[N];
   i32 side, start;
-  u32 lanes;  // that have a row to store
 
   INLINE void each(auto store, int first = 0) const {
     UNROLL for (int i = first + 2 * side; i < N; i += 4)
       if (i / 4 * 8 < Spec::FEATURES) store(start + column_of(i), mixed[i], mixed[i + 1]);
   }
 
-  // The four lanes of a row trade pairs, so that each stores 16 bytes.
-  INLINE void packed(u16* to, auto pack) const {
+  // The four lanes of a row trade pairs, so that each stores 16 bytes. The whole warp must come
+  // here: a shuffle under a branch that diverges would cost the main loop its uniform registers.
+  INLINE void packed(u16* to, bool on, auto pack) const {
     constexpr int WHOLE = (2 * N < Spec::FEATURES ? 2 * N : Spec::FEATURES) / 32 * 16;
     UNROLL for (int i = 2 * side; i < WHOLE; i += 16) {
       u32 words[4];
       UNROLL for (int j = 0; j < 4; j++) words[j] = pack(start + column_of(i + 4 * j), mixed[i + 4 * j], mixed[i + 4 * j + 1]);
       UNROLL for (int step = 1; step <= 2; step++) UNROLL for (int j = 0; j < 4; j++) if (!(j & step)) {
         const bool upper = lane() & step;
-        const u32 got = __shfl_xor_sync(lanes, upper ? words[j] : words[j + step], step);
+        const u32 got = __shfl_xor_sync(WARP, upper ? words[j] : words[j + step], step);
         words[j] = upper ? got : words[j], words[j + step] = upper ? words[j + step] : got;
       }
-      *(uint4*)(to + start + i / 16 * 32 + lane() % 4 * 8) = {words[0], words[1], words[2], words[3]};
+      store_if(on, to + start + i / 16 * 32 + lane() % 4 * 8, {words[0], words[1], words[2], words[3]});
     }
-    each([&](i32 feature, float a, float b) { *(u32*)(to + feature) = pack(feature, a, b); }, WHOLE);
+    if (on) each([&](i32 feature, float a, float b) { *(u32*)(to + feature) = pack(feature, a, b); }, WHOLE);
   }
 };
 
 // Stores a group's result, which is the features from `feature` on of the rows from `base` on.
 template <int N>
-INLINE void deliver(const Call& call, const Job job, i32 base, i32 feature, const Totals (&totals)[2], const float (&mixed)[N]) {
+INLINE void deliver(const Call& call, const Job& job, i32 base, i32 feature, const Totals (&totals)[2], const float (&mixed)[N]) {
   const bool leads = feature == 0 && lane() % 4 == 0;
   UNROLL for (int side = 0; side < 2; side++) {
     const i32 row = base + own_row(side);
-    const u32 lanes = __ballot_sync(WARP, Spec::has_query(call, job, row));
-    if (row >= job.count) continue;
-    if (job.partial < 0) {
-      Spec::store(call, job, job.first + row, totals[side].peak * Spec::SCALE, totals[side].sums, leads, HeldRow<N>{mixed, side, feature, lanes});
-    } else {
+    if (!__any_sync(WARP, row < job.count)) continue;
+    if (__all_sync(WARP, job.partial < 0)) {
+      Spec::store(call, job, job.first + row, row < job.count, totals[side].peak * Spec::SCALE, totals[side].sums, leads, HeldRow<N>{mixed, side, feature});
+    } else if (row < job.count) {
       float* to = partial(call, job.partial + row);
       UNROLL for (int i = 2 * side; i < N; i += 8)
         if (i / 8 * 16 < Spec::FEATURES) *(float4*)(to + feature + i / 8 * 16 + lane() % 4 * 4) = {mixed[i], mixed[i + 1], mixed[i + 4], mixed[i + 5]};
@@ -99,7 +98,7 @@ struct Sum {
       UNROLL for (int j = 0; j < 4 * VECTORS; j += 2)
         if (const i32 at = place + j / 4 * stride + j % 4; at < Spec::FEATURES) store(feature_at(at), mixed[j], mixed[j + 1]);
     }
-    INLINE void packed(u16* to, auto pack) const { each([&](i32 at, float a, float b) { *(u32*)(to + at) = pack(at, a, b); }); }
+    INLINE void packed(u16* to, bool on, auto pack) const { if (on) each([&](i32 at, float a, float b) { *(u32*)(to + at) = pack(at, a, b); }); }
   };
 
   INLINE void store(const Call& call, const Unit& unit, i32 row, i32 feature, u32 width) {
@@ -110,7 +109,7 @@ struct Sum {
       add(other);
     }
     if (lane() >= width) return;
-    Spec::store(call, unit, unit.first + row, totals.peak * Spec::SCALE, totals.sums, feature == 0, Row{mixed, feature, 4 * i32(width)});
+    Spec::store(call, unit, unit.first + row, true, totals.peak * Spec::SCALE, totals.sums, feature == 0, Row{mixed, feature, 4 * i32(width)});
   }
 };
 
