@@ -96,10 +96,11 @@ class _Attention:
             masks=units.row_mask,
             waits=not are_copied(self.noted),
         )
-        units.share([*self.noted, self.value, *(dot.k for dot in step.dots)], config.rows)
-        lines = Lines("bool on", "true", lambda _: units.bind("unit.first + line"))
+        if algebra.interval(step.key.extent)[1] > tuning.SHORT:
+            units.share([*self.noted, self.value, *(dot.k for dot in step.dots)], config.rows)
+        lines = Lines("bool on", lambda _: units.bind("unit.first + line"))
         queries = [(operand, lines) for operand in self.queries]
-        with tiled.spec(units, config, config.rows, queries, self.keys, self.values):
+        with tiled.spec(units, config.rows, queries, self.keys, self.values):
             self._scores()
             self._outputs()
         # Slack lets a probability reach 2**8, which times a weight could overflow float16.

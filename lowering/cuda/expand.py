@@ -23,7 +23,7 @@ def generate(step: Expand) -> Source:
     code = Code()
 
     def lines(variables: Sequence[Expr]) -> Lines:
-        return Lines("bool on", "true", lambda _: code.unflatten(variables, "line"))
+        return Lines("bool on", lambda _: code.unflatten(variables, "line"))
 
     rows = Operand(code, step.row, step.axis, step.operands)
     rows.define("Rows", lines(step.rows))

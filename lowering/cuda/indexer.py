@@ -61,10 +61,10 @@ def generate(step: Indexer) -> Source:
             units.bind(f"unit.first + least((line + {group * lines}) / {heads}, unit.count - 1)")
             code.unflatten([step.head], f"line % {heads}")
 
-        return Lines("bool on", "true", bind)
+        return Lines("bool on", bind)
 
     shares = [(q, pairs(group)) for group in range(config.rows * heads // lines) for q in queries]
-    with tiled.spec(units, config, lines, shares, keys, []):
+    with tiled.spec(units, lines, shares, keys, []):
         code.constants("static constexpr", HEADS=heads)
         code.line(f"static INLINE float fill() {{ return {code.value(step.fill)}; }}")
         code.line(f"static INLINE bool has_query({UNIT}, i32 line) {{ return true; }}")

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
-from compile_paged.ir import algebra
 from compile_paged.ir.expr import Expr
 from compile_paged.lowering.cuda import words
 from compile_paged.lowering.cuda.pairs import Pairs
 from compile_paged.lowering.cuda.printer import Code
+from compile_paged.lowering.cuda.staging import Staging, staging
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,6 @@ class Lines:
     """What a tile's lines are. `bind` gives values to the variables of the line numbered `line`."""
 
     parameters: str  # that `locate` takes after the line
-    checks: str
     bind: Callable[[bool], object]  # is told whether those parameters are in scope
 
 
@@ -37,9 +36,9 @@ class Operand:
         """Whether it takes a load for every element or two."""
         return 2 * len(self.chunks.blocks) >= len(self.chunks.values)
 
-    def define(self, name: str, lines: Lines, warms: bool = False) -> None:
+    def define(self, name: str, lines: Lines) -> None:
         code, chunks = self.code, self.chunks
-        count = chunks.chunk.extent.attr
+        count, staged = chunks.chunk.extent.attr, staging(code, chunks, self.copied)
         with code.struct(name):
             code.constants(
                 "static constexpr",
@@ -47,36 +46,45 @@ class Operand:
                 SIXTEENS=self.bytes // count // 16,
                 POINTERS=max(len(chunks.pointers), 1),
                 WORDS=max(chunks.words, 1),
-                PARTS=any(block.size < 4 for block in chunks.blocks),
+                FITS=staged.bytes <= self.panels * 128,
+                FLOATS=bool(staged.floating),
                 COPIED=self.copied,
             )
             head = "void locate(const char** at, const Call& call, const Unit& unit, i32 line"
-            with code.function(f"{head}, {lines.parameters})", "on", lines.checks):
+            with code.function(f"{head}, {lines.parameters})", "on"):
                 lines.bind(True)
                 for i, (buffer, offset) in enumerate(chunks.pointers):
                     code.line(
                         f"at[{i}] = (const char*){code.value(buffer)} + {code.value(offset)};"
                     )
-            self._warm(warms)
-            self._blocks()
+            self._parts(staged)
+            self._blocks(staged)
             if not self.copied:
                 self._convert(lines)
 
-    def _warm(self, warms: bool) -> None:
-        spans = {(b.pointer, *algebra.interval(b.offset), b.size) for b in self.chunks.blocks}
-        with self.code.function("void warm(const char* const* at)"):
-            for pointer, low, high, size in sorted(spans):
-                if warms and high - low < 2048:
-                    self.code.line(f"prefetch<{high - low + size}>(at[{pointer}] + {low});")
+    def _parts(self, staged: Staging) -> None:
+        code = self.code
+        with code.function("void parts(const Call& call, const char* const* at, auto visit)"):
+            for part in staged.parts:
+                kind = f"Part<{part.size}, {part.count}, {part.start}>"
+                with code.block(f"visit({kind}{{at[{part.pointer}]}}, [&](i32 piece)"):
+                    code.bind(self.chunks.chunk, "piece")
+                    dense = f"{part.first} + {part.size} * piece"
+                    code.line(
+                        f"return {dense if part.offset is None else code.value(part.offset)};"
+                    )
+                code.line(");")
 
-    def _blocks(self) -> None:
+    def _blocks(self, staged: Staging) -> None:
         code = self.code
         head = "void blocks(const Call& call, const char* const* at, i32 chunk, auto visit)"
         with code.function(head):
             code.bind(self.chunks.chunk, "chunk")
             for block in self.chunks.blocks:
-                at = f"at[{block.pointer}] + {code.value(block.offset)}"
-                code.line(f"visit(Block<{block.size}, {block.word}>{{{at}}});")
+                at = code.let("auto", f"at[{block.pointer}] + {code.value(block.offset)}")
+                place = code.value(staged.places[block])
+                place += f" + u64({at}) % 4" * (block in staged.floating)
+                code.line(f"visit(Block<{block.size}, {block.word}>{{{at}, u32({place})}});")
 
     def _convert(self, lines: Lines) -> None:
         code, values = self.code, self.chunks.values

@@ -87,7 +87,7 @@ class Pairs:
 
     def _widened(self, e: Expr) -> str:
         at = self.held[e]
-        return f"{_WIDEN[e.dtype]}(words[{at // 4}] >> {at % 4 // 2 * 16})"
+        return f"{_WIDEN[e.dtype]}(half_of(words[{at // 4}], {at % 4 // 2}))"
 
     def _gather(self, a: int, b: int, size: int) -> str:
         """`size` bytes from bit `a` in the low half, and from bit `b` in the high half."""
@@ -170,7 +170,7 @@ class Pairs:
     def _loaded(self, e: Expr) -> str:
         word, byte = divmod(self.held[e], 4)
         if e.dtype in _WIDEN:
-            return f"from_half_of({self._widened(e)}, {byte % 2})"
+            return f"from_float16(half_of({self._widened(e)}, {byte % 2}))"
         if e.dtype.itemsize == 8:
             return f"words[{word}] | u64(words[{word + 1}]) << 32"
         bits = f"words[{word}] >> {8 * byte}"

@@ -10,7 +10,7 @@ from compile_paged.ir.expr import Expr, depends, slot
 from compile_paged.ir.spec import Dot, Tiled, dot_slot
 from compile_paged.lowering.cuda.operands import Lines, Operand
 from compile_paged.lowering.cuda.source import Planned
-from compile_paged.lowering.cuda.tuning import Config, Unfit
+from compile_paged.lowering.cuda.tuning import Unfit
 from compile_paged.lowering.cuda.units import Units
 
 PRODUCT = slot("product")
@@ -46,7 +46,6 @@ def one_product(dots: tuple[Dot, ...], score: Expr) -> Expr:
 @contextmanager
 def spec(
     units: Units,
-    config: Config,
     query_lines: int,
     queries: Sequence[tuple[Operand, Lines]],
     keys: Sequence[Operand],
@@ -59,7 +58,7 @@ def spec(
     sides["Values"] = [(v, lines) for v in values]
     for side, operands in sides.items():
         for i, (operand, own) in enumerate(operands):
-            operand.define(f"{side}{i}", own, warms=config.warms_copies)
+            operand.define(f"{side}{i}", own)
     with code.struct("Spec"):
         for side, operands in sides.items():
             shape = f"{query_lines}, false" if side == "Queries" else "KEYS, true"

@@ -10,8 +10,8 @@ from compile_paged.lowering import store
 
 INCLUDE = Path(__file__).parent / "include"
 # A multiply and an add share a rounding only where a header says so: masks must be exact.
-_FLAGS = (b"-arch=sm_90a", b"-std=c++20", b"-fmad=false", b"-default-device", b"-Xptxas=-v")
-_FLAGS += (b"-diag-suppress=68,177",)  # an integer that wraps, and a variable that is never used
+_FLAGS = [b"-arch=sm_90a", b"-std=c++20", b"-fmad=false", b"-default-device", b"-Xptxas=-v"]
+_FLAGS += [b"-diag-suppress=68,177"]  # an integer that wraps, and a variable that is never used
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -43,7 +43,7 @@ def compile(source: str) -> tuple[bytes, str]:
         nvrtc.nvrtcCreateProgram(source.encode(), b"paged.cu", len(names), texts, names)
     )
     try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(_FLAGS), list(_FLAGS))
+        (failed,) = nvrtc.nvrtcCompileProgram(program, len(_FLAGS), _FLAGS)
         log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
         checked(nvrtc.nvrtcGetProgramLog(program, log))
         if failed:

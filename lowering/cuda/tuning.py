@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 SHARED = 228 << 10  # of a multiprocessor; each program loses 1 KiB to the system
 FEW_ROWS = 16  # that share their keys: one instruction of the older tensor cores holds them
+SHORT = 1024  # keys in a table that is not searched for shared prefixes, as that would not pay
 _RELAY = 9216  # what latent.cuh passes between its groups
 
 
@@ -27,10 +28,7 @@ class Config:
     registers: int  # of a thread that multiplies
     loading_registers: int
     lag: int = 0  # 1 if a tile is converted only after the next one is asked for
-    warmed: int = 0  # tiles that are brought to the second-level cache ahead of their loads
-    held: bool = False  # queries stay in registers
-    warms_copies: bool = False
-    prefetched: int = 128
+    warmed: int = 0  # how many tiles ahead notes are brought to the second-level cache
     overhead: int = 1  # what a unit costs beside its tiles, in tiles
     merge_cost: int = 3
     least_share: int = 3
@@ -68,9 +66,9 @@ def attention(
         lag = int(stages > 2 or (width > 0 and rows <= 64))
         return Config(height, keys, stages, resident, *registers, lag, 2 * waits, **rest)
 
-    registers = (208, 88) if converts or not plain else (216, 72)
+    registers = (200, 104) if converts else (216, 72) if plain else (208, 88)
     if not width:
-        choices = [fitted(64, 64, 1, *(232, 88), overhead=2)]
+        choices = [fitted(64, 64, 1, *((224, 104) if converts else (232, 88)), overhead=2)]
     else:
         narrow = [fitted(64, 64, 2, 160, 96, overhead=2, merge_cost=4)] * (rows <= 64)
         narrow.append(fitted(128, 128, 1, *registers))

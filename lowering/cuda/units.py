@@ -116,8 +116,8 @@ class Units:
         return owner
 
     def key_lines(self) -> Lines:
-        parameters = "const Lookups& lookups, bool on, bool checks"
-        return Lines(parameters, "checks", lambda found: self.bind(key="line", lookups=found))
+        parameters = "const Lookups& lookups, bool on"
+        return Lines(parameters, lambda found: self.bind(key="line", lookups=found))
 
     def declare(self) -> None:
         """What operands need, ahead of the `Spec`."""
@@ -163,7 +163,7 @@ class Units:
         with code.function(f"void warm_note({UNIT}, {_KEY})", "on", "false"):
             self.bind(key="key", lookups=True)
             for e in outermost(noted, lambda e: e.op == "load" and self.step.key in e.free):
-                code.line(f"if (on) prefetch<1>({code.place(e)});")
+                code.line(f"if (on) prefetch({code.place(e)});")
 
     def define(self) -> None:
         code, step = self.code, self.step
@@ -197,7 +197,7 @@ class Units:
         with code.function(f"void warm_lookups({UNIT}, i32 key)"):
             self.bind(key="key")
             for e in self._lookups * self.shares:
-                code.line(f"prefetch<1>({code.place(e)});")
+                code.line(f"prefetch({code.place(e)});")
         with code.function("u32 mark(const Lookups& lookups)"):
             code.receive("lookups", self._lookups)
             code.line(f"return {' + '.join(['0u', *map(code.value, self._lookups)])};")

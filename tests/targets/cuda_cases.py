@@ -72,6 +72,18 @@ def transposed(shape, dtype):
     return (torch.randn(pool, heads, dim, page).to(dtype).permute(0, 3, 1, 2),), lambda x: x
 
 
+def blocked(shape, dtype):
+    """FP8 with 16 features of a key together, and a 16-bit scale for each key."""
+    pool, page, heads, dim = shape
+    stored = torch.randn(pool, heads, dim // 16, page, 16).to(FP8)
+    scales = (torch.rand(pool, page, heads, 1) + 0.5).to(dtype)
+    return (stored.permute(0, 3, 1, 2, 4), scales), lambda x, scale: x.flatten(-2).to(dtype) * scale
+
+
+def rolled(shape, dtype):
+    return (torch.randn(shape).to(dtype),), lambda x: x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+
+
 def attention(
     *,
     requests=5,
@@ -218,6 +230,8 @@ CASES = {
     "decode, capped window": partial(attention, new=3, sees=window, cap=2),
     "decode, sinks": partial(attention, sinks=True, shape=(1, 5, 80)),
     "decode, transposed": partial(attention, form=transposed),
+    "decode, blocked": partial(attention, form=blocked, shape=(3, 4, 96)),
+    "decode, halves exchanged": partial(attention, form=rolled),
     "decode, FP8": partial(attention, form=fp8),
     "decode, e5m2": partial(attention, form=partial(fp8, kind=torch.float8_e5m2), dtype=F16),
     "decode, int8": partial(attention, form=by_token),

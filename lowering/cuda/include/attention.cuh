@@ -19,20 +19,18 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
     }
     Softmax softmax(call, job, base);
     float s[KEYS / 2], mixed[WIDTH / 2] = {};
-    u32 queries[4 * Spec::STEPS], weights[KEYS / 4];
+    u32 weights[KEYS / 4];
     take<Spec::Queries>(query_ring);
-    if (HELD) load_left<ROWS>(queries, query_tile), query_ring.release();
 
     auto begin_scores = [&] {
       take<Spec::Keys>(keys);
-      if constexpr (HELD) against<Spec::STEPS, KEYS>(s, queries, shared.keys(keys.stage));
-      else against<Spec::STEPS, KEYS, ROWS>(s, query_tile, shared.keys(keys.stage));
+      against<Spec::STEPS, KEYS, ROWS>(s, query_tile, shared.keys(keys.stage));
       softmax.expect(shared.notes[keys.stage]);
     };
     auto begin_mixing = [&] { take<Spec::Values>(values), mix<KEYS, WIDTH>(mixed, weights, shared.values(values.stage)); };
     auto weigh = [&] {
       const Notes& notes = shared.notes[keys.stage];
-      if (!HELD && first == bottom) query_ring.release();
+      if (first == bottom) query_ring.release();
       if (!Notes::ANY) keys.release();
       const bool moved = softmax.weigh(call, first, notes, s);
       if (Notes::ANY) keys.release();
@@ -42,9 +40,6 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
     while ((first -= KEYS) >= bottom) {  // this tile's softmax runs under the last tile's values
       begin_scores(), begin_mixing(), finish<1>(s);
       const bool moved = weigh();
-#ifdef FENCED
-      pin(s), values.take();
-#endif
       finish<0>(mixed), values.release(), narrow(weights, s);
       if (moved) rescale(mixed, softmax.decay);
     }

@@ -61,18 +61,28 @@ INLINE void carry(const Call& call, i32 row, i32 block) {
 
 INLINE void produce(const Call& call, Stages& shared) {
   Ring ring(shared.barriers);
-  auto put = [&](auto loader, i32 first, bool on) {
-    const u32 wanted = __ballot_sync(WARP, on), tile = shared_address(shared.tiles[ring.stage]);
-    loader.locate(call, Unit{}, first + own_line<64>(), on), ring.claim(), loader.fetch(call, wanted, tile);
-    if (loader.CONVERTS) end_copies(), finish_copies<0>(), loader.convert(call, Unit{}, first, wanted, tile);
-    ring.fill_when_copied(), ring.fill(), ring.advance();
+  auto fetch = [&](const auto& loader, const auto& at, u32 wanted) {
+    at.claim(), loader.fetch(call, wanted, shared_address(shared.tiles[at.stage])), end_copies();
+  };
+  auto fill = [&](const auto& loader, i32 first, u32 wanted) {
+    if (loader.CONVERTS) finish_copies<0>(), loader.convert(call, Unit{}, first, wanted, shared_address(shared.tiles[ring.stage]));
+    ring.fill_when_copied(), ring.fill_as_warp(), ring.advance();
   };
   each_span(call, [&](i32 row, i32 begin, i32 end) {
+    RowLoader rows[2];
+    u32 wanted[2];
+    UNROLL for (int i = 0; i < 2; i++) {
+      const i32 line = row + 64 * i + own_line<64>();
+      rows[i].locate(call, Unit{}, line, line < Spec::rows(call)), wanted[i] = __ballot_sync(WARP, line < Spec::rows(call));
+    }
+    auto second = ring;
+    second.advance(), fetch(rows[0], ring, wanted[0]), fetch(rows[1], second, wanted[1]);
 #pragma unroll 1
-    for (i32 first = row; first < row + ROWS; first += 64) put(RowLoader(), first, first + own_line<64>() < Spec::rows(call));
+    for (int i = 0; i < 2; i++) fill(i ? rows[1] : rows[0], row + 64 * i, i ? wanted[1] : wanted[0]);
     for (i32 block = begin; block < end; block++) {
       with_product(block, [&]<class Product>(Product, i32 own) {
-        put(Loader<64, true, Shuffled<typename Product::Weights>>(), own * 64, true);
+        Loader<64, true, Shuffled<typename Product::Weights>> weights;
+        weights.locate(call, Unit{}, own * 64 + own_line<64>(), true), fetch(weights, ring, ~0u), fill(weights, own * 64, ~0u);
       });
       Spec::each_copy([&]<class Copy>(Copy) { carry<Copy>(call, row, block); });
     }
@@ -112,7 +122,7 @@ extern "C" __global__ __launch_bounds__(384, 1) void paged_expand(const __grid_c
   extern __shared__ __align__(1024) char memory[];
   Stages& shared = *(Stages*)memory;
   start_next();
-  if (threadIdx.x == 0) shared.barriers.init(256, 8);
+  if (threadIdx.x == 0) shared.barriers.init(128 + 4, 8);
   __syncthreads();
   await_previous();
   const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);

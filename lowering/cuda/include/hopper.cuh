@@ -32,16 +32,15 @@ template <int BYTES>
 INLINE void load_shared(u32* x, u32 from) {
   if constexpr (BYTES == 16) asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(from));
   else if constexpr (BYTES == 8) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(x[0]), "=r"(x[1]) : "r"(from));
-  else asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x[0]) : "r"(from));
+  else if constexpr (BYTES == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(x[0]) : "r"(from));
+  else if constexpr (BYTES == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(x[0]) : "r"(from));
+  else asm volatile("ld.shared.u8 %0, [%1];" : "=r"(x[0]) : "r"(from));
 }
 INLINE void store16(u32 to, const u32* x) {
   asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]));
 }
-template <int BYTES>
-INLINE void prefetch(const char* p) {
-  if (PREFETCHED == 1 && BYTES >= 32) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(p) / 16 * 16), "n"((BYTES + 15) / 16 * 16));
-  else UNROLL for (int i = 0; i < BYTES; i += most(PREFETCHED, 32)) asm volatile("prefetch.global.L2 [%0];" ::"l"(p + i));
-}
+// Into the second-level cache. Any address is safe.
+INLINE void prefetch(const char* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }
 
 // Two barriers for each of STAGES buffers.
 template <int STAGES>

@@ -6,7 +6,7 @@
 // of features, eight apart, as a thread holds them.
 constexpr int PARTIAL = Spec::FEATURES + (sizeof(Totals) + 31) / 32 * 8;
 INLINE float* partial(const Call& call, i32 row) { return call.partials + i64(row) * PARTIAL; }
-INLINE i32 feature_at(i32 place) { return place / 16 * 16 + place % 16 / 4 * 2 + place % 4 / 2 * 8; }
+INLINE i32 feature_at(u32 place) { return place / 16 * 16 + place % 16 / 2; }
 
 // One of a thread's two rows, as `Spec::store` takes it.
 template <int N>
@@ -61,6 +61,7 @@ INLINE void unpack(float* to, float4 x) { to[0] = x.x, to[1] = x.y, to[2] = x.z,
 // Pieces are added in a fixed order, so no result depends on timing.
 struct Sum {
   static constexpr int VECTORS = (Spec::FEATURES + 127) / 128, AT_ONCE = VECTORS > 2 ? 2 : 4;
+  static constexpr bool WHOLE = Spec::FEATURES % 128 == 0;
   Totals totals{-INF};
   float mixed[4 * VECTORS] = {};
 
@@ -84,7 +85,7 @@ struct Sum {
         if (piece >= pieces.count) continue;
         const float* from = piece ? second + (piece - 1) * stride : first;
         UNROLL for (int j = 0; j < VECTORS; j++)
-          unpack(parts[i].mixed + 4 * j, __ldcg((const float4*)(from + least(feature + 4 * j * width, Spec::FEATURES - 4u))));
+          unpack(parts[i].mixed + 4 * j, __ldcg((const float4*)(from + least(feature + 4 * j * width, WHOLE ? ~0u : Spec::FEATURES - 4u))));
         UNROLL for (int j = 0; j <= Spec::SUMS; j++) ((float*)&parts[i].totals)[j] = __ldcg(from + Spec::FEATURES + j);
       }
       UNROLL for (const Sum& part : parts) add(part);
@@ -96,7 +97,7 @@ struct Sum {
     i32 place, stride;
     INLINE void each(auto store) const {
       UNROLL for (int j = 0; j < 4 * VECTORS; j += 2)
-        if (const i32 at = place + j / 4 * stride + j % 4; at < Spec::FEATURES) store(feature_at(at), mixed[j], mixed[j + 1]);
+        if (const u32 at = place + j / 4 * stride; WHOLE || at < Spec::FEATURES) store(feature_at(at) + j % 4 * 4, mixed[j], mixed[j + 1]);
     }
     INLINE void packed(u16* to, bool on, auto pack) const { if (on) each([&](i32 at, float a, float b) { *(u32*)(to + at) = pack(at, a, b); }); }
   };

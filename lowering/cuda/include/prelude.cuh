@@ -71,10 +71,11 @@ INLINE float from_float16(u16 b) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) 
 INLINE u32 widen_e4m3(u16 two) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(two)); return r; }
 INLINE u32 widen_e5m2(u16 two) { return __byte_perm(two, 0, 0x1404); }
 
-INLINE float from_half_of(u32 pair, int side) {
+// Unlike a shift, this costs no instruction.
+INLINE u16 half_of(u32 word, int side) {
   u16 halves[2];
-  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
-  return from_float16(halves[side]);
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  return halves[side];
 }
 
 // Exact below 2^22, and several times quicker than a conversion.

@@ -41,20 +41,11 @@ struct Found {
       on = Spec::surely_live(call, job, key(first), lookups, on, true);
     }
     wanted = __ballot_sync(WARP, on);
-    locate(call, job, first, lookups, on, true);
-  }
-
-  INLINE void locate(const Call& call, const Job& job, i32 first, const Lookups& lookups, bool on, bool checks) {
-    keys.locate(call, job, key(first), lookups, on, checks);
-    values.locate(call, job, key(first), lookups, on, checks);
+    keys.locate(call, job, key(first), lookups, on), values.locate(call, job, key(first), lookups, on);
   }
 
   static INLINE void warm(const Call& call, const Job& job, i32 first, const Lookups& lookups) {
-    Found far;
-    const bool on = Spec::surely_live(call, job, key(first), lookups, inside(job, first), false);
-    far.locate(call, job, first, lookups, on, false);
-    if (on && lane() < KEYS / 4) far.keys.warm(), far.values.warm();
-    Spec::warm_note(call, job, key(first), lookups, on);
+    Spec::warm_note(call, job, key(first), lookups, Spec::surely_live(call, job, key(first), lookups, inside(job, first), false));
   }
 
   INLINE bool ask_rows(const Call& call, const Job& job, i32 key, bool on) {
