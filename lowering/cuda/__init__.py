@@ -14,6 +14,7 @@ import torch
 
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import Kernel, triton
 from compile_paged.lowering.cuda import attention, expand, indexer, toolchain
 from compile_paged.lowering.cuda.source import Source
@@ -49,9 +50,9 @@ def generate(step: spec.Step) -> Source:
     if isinstance(step, spec.Scatter):
         raise Unfit("it leaves writes and copies to Triton")
     for e in walk(*spec.expressions(step)):
-        if e.op == "reduce":
+        if e.op == Op.REDUCE:
             raise Unfit("it has no kernel for a reduction inside a product's operands or scores")
-        is_encoded = e.op == "cast" and e.is_float and e.dtype.itemsize == 1
+        is_encoded = e.op == Op.CAST and e.is_float and e.dtype.itemsize == 1
         if e.dtype not in STORED or e.dtype in _UNREAD or is_encoded:
             raise Unfit(f"it has no conversion for {e.dtype}")
     if isinstance(step, spec.Attention):
@@ -86,7 +87,12 @@ def build(step: spec.Step, device: torch.device, workspace: int) -> Kernel:
     attempt: launch.Attempt = launch.Launcher(generate(step), device)
     if isinstance(step, spec.Indexer):
         attempt = launch.ranked(step, attempt, workspace)
-    portable = functools.cache(lambda: triton.build(step, device, workspace))
+
+    @functools.cache
+    def portable() -> Kernel:
+        why = "a tensor or stride is not a multiple of 16 bytes, or a size is 2**30 or more"
+        warnings.warn(f"backend 'paged' runs a call on 'triton', as {why}", stacklevel=1)
+        return triton.build(step, device, workspace)
 
     def run(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
         if not attempt(buffers, sizes):

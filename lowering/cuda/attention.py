@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, find, slot, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F1, floating
 from compile_paged.ir.spec import MIXED, PEAK, Attention, Store, sum_slot
 from compile_paged.lowering.cuda import pairs, tiled, tuning
@@ -27,7 +28,7 @@ def generate(step: Attention) -> Source:
         raise Unfit("it multiplies only 16-bit operands and probabilities")
     if step.feature is None or step.value is None:
         raise Unfit("it has no kernel for statistics without values")
-    if any(e.is_float for e in find("load", step.valid)):
+    if any(e.is_float for e in find(Op.LOAD, step.valid)):
         raise Unfit("its plan would read every row to find the few that are to be done again")
     if any(not e.free <= {step.key, *step.batch} for e in (*step.sums, step.weight)):
         raise Unfit("it weights probabilities only by their key")
@@ -39,11 +40,11 @@ def generate(step: Attention) -> Source:
 def _scaled(score: Expr) -> tuple[Expr, float]:
     """(core, scale), with a constant scale that the exponential can take for nothing."""
     scale = 1.0
-    while score.op in ("mul", "truediv") and score.args[1].op == "const":
+    while score.op in (Op.MUL, Op.TRUEDIV) and score.args[1].op == Op.CONST:
         factor = score.args[1].attr
         if not 2**-20 < factor < 2**20:
             break
-        score, scale = score.args[0], scale * factor if score.op == "mul" else scale / factor
+        score, scale = score.args[0], scale * factor if score.op == Op.MUL else scale / factor
     return score, const(scale).attr
 
 
@@ -51,9 +52,9 @@ def _reciprocals(e: Expr, varying: Expr) -> Expr:
     """Divisions of what varies by what does not, as products."""
 
     def rule(e: Expr) -> Expr | None:
-        if e.op != "truediv" or varying not in e.args[0].free or varying in e.args[1].free:
+        if e.op != Op.TRUEDIV or varying not in e.args[0].free or varying in e.args[1].free:
             return None
-        return floating("mul", visit(e.args[0]), floating("truediv", F1, e.args[1]))
+        return floating(Op.MUL, visit(e.args[0]), floating(Op.TRUEDIV, F1, e.args[1]))
 
     visit = scalar.transform(rule)
     return visit(e)
@@ -64,7 +65,7 @@ class _Attention:
         self.step, self.value = step, value
         tanh = "coarse_tanh({})" if step.operands == torch.bfloat16 else "quick_tanh({})"
         self.code = code = Code({"tanh": tanh})
-        if feature.extent.op != "const" or feature.extent.attr % 16:
+        if feature.extent.op != Op.CONST or feature.extent.attr % 16:
             raise Unfit("it takes head sizes that are multiples of 16")
         dots = tiled.dots(step)
         self.width = feature.extent.attr
@@ -79,7 +80,7 @@ class _Attention:
         self.core = _reciprocals(core, PRODUCT)
         self.weights = [*(step.sums or [F1]), step.weight]
         noted, self.of_row, self.score_loads = self.units.split(self.core, inner=(PRODUCT,))
-        self.noted = list(dict.fromkeys([*noted, *(w for w in self.weights if w.op != "const")]))
+        self.noted = list(dict.fromkeys([*noted, *(w for w in self.weights if w.op != Op.CONST)]))
 
     def source(self) -> Source:
         code, step, units = self.code, self.step, self.units
@@ -180,7 +181,7 @@ class _Attention:
                 code.bind(e, name)
             if is_packed:
                 bare = [
-                    v.args[0] if v.op == "cast" and v.dtype == output.dtype else v for v in values
+                    v.args[0] if v.op == Op.CAST and v.dtype == output.dtype else v for v in values
                 ]
                 code.line(
                     f"return {pairs.NAMES[output.dtype]}::pack({', '.join(map(code.value, bare))});"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, slot, var
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Expand, Store, dot_slot
 from compile_paged.lowering.cuda import pairs, tuning
 from compile_paged.lowering.cuda.operands import Lines, Operand
@@ -16,7 +17,7 @@ from compile_paged.lowering.cuda.tuning import Unfit
 
 def generate(step: Expand) -> Source:
     depth = step.axis.extent
-    if step.operands not in pairs.NAMES or depth.op != "const" or depth.attr % 16:
+    if step.operands not in pairs.NAMES or depth.op != Op.CONST or depth.attr % 16:
         raise Unfit("it multiplies only 16-bit rows whose length is a multiple of 16")
     if not 0 < depth.attr <= 512 or not step.products:
         raise Unfit("it holds rows of up to 512 elements")
@@ -63,7 +64,7 @@ def generate(step: Expand) -> Source:
 
 def _start(code: Code, store: Store, multiple: int) -> Expr:
     """The address of a store's first column. The others must follow it, for 16-byte stores."""
-    is_fixed = store.columns and scalar.count(store.columns).op == "const"
+    is_fixed = store.columns and scalar.count(store.columns).op == Op.CONST
     if is_fixed and store.dtype in pairs.NAMES and store.columns[-1].extent.attr % multiple == 0:
         along, start = algebra.partition(store.address, store.columns[-1:])
         if along is store.columns[-1] and code.widest(store.buffer, start, 2, 16) == 16:

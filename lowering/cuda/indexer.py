@@ -13,6 +13,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, TRUE, Expr, buffer, size
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import HEAD_SUM, Indexer
 from compile_paged.lowering.cuda import tiled, topk, tuning
 from compile_paged.lowering.cuda.operands import Lines, Operand
@@ -27,7 +28,7 @@ _OPERANDS = (torch.float8_e4m3fn, torch.bfloat16, torch.float16)
 
 
 def generate(step: Indexer) -> Source:
-    heads = step.head.extent.attr if step.head.extent.op == "const" else 0
+    heads = step.head.extent.attr if step.head.extent.op == Op.CONST else 0
     if step.rank is None or step.pool != "sum" or step.valid is not TRUE:
         raise Unfit("it takes only an indexer that sums its heads and ranks every row")
     if heads not in (16, 32, 64, 128) or any(step.head in dot.k.free for dot in step.dots):
@@ -38,7 +39,7 @@ def generate(step: Indexer) -> Source:
     token = [step.runs.token] if step.runs else []
     axes = [*step.batch, *token, *(v for v in step.rows if v not in token)]
     place = algebra.sub(algebra.flatten(axes, [v.extent for v in axes]), _FIRST)
-    inside = scalar.compare("ge", place, algebra.lift(0)), scalar.compare("lt", place, _COUNT)
+    inside = scalar.compare(Op.GE, place, algebra.lift(0)), scalar.compare(Op.LT, place, _COUNT)
     units = Units(
         dataclasses.replace(step, valid=scalar.all_of(*inside)), code, [d.k for d in dots]
     )
@@ -77,7 +78,7 @@ def generate(step: Indexer) -> Source:
         given = "const Note& note, i32 line, i32 key, float x"
         with code.function(f"float add(const Call& call, float sum, const Head& head, {given})"):
             _receive(code, step, noted, "head", of_head, PRODUCT)
-            factors = term.args if term.op == "mul" else (term, scalar.F1)
+            factors = term.args if term.op == Op.MUL else (term, scalar.F1)
             code.line(f"return fmaf({', '.join(map(code.value, factors))}, sum);")
         with code.function(f"float logit(const Call& call, const Row& row, {given})"):
             _receive(code, step, noted, "row", of_row, HEAD_SUM)

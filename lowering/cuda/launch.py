@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from compile_paged import torch_compat
+from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import count, evaluate
 from compile_paged.ir.spec import Indexer
 from compile_paged.lowering.cuda import topk
@@ -47,16 +48,16 @@ class Launcher:
         self._work = Launch(source.kernel, (self._programs, 1), config.threads, config.shared)
         self._prepared = functools.lru_cache(maxsize=512)(self._prepare)
         places = enumerate(source.arguments, start=-len(source.arguments))
-        self._pointers = [(i, e.attr) for i, e in places if e.op == "buffer"]
-        self._aligned = [(e.attr, n) for e, n in source.multiples.items() if e.op == "buffer"]
+        self._pointers = [(i, e.attr) for i, e in places if e.op == Op.BUFFER]
+        self._aligned = [(e.attr, n) for e, n in source.multiples.items() if e.op == Op.BUFFER]
 
     def _prepare(self, sizes: tuple[int, ...]) -> Prepared | None:
         source = self.source
         counts = [evaluate(e, sizes) for e in source.schedule.counts]
-        strides = (evaluate(e, sizes) % n for e, n in source.multiples.items() if e.op != "buffer")
+        strides = (evaluate(e, sizes) % n for e, n in source.multiples.items() if e.op != Op.BUFFER)
         if any(strides) or max(map(abs, (*sizes, math.prod(counts)))) >= LIMIT:
             return None
-        arguments = [0 if e.op == "buffer" else evaluate(e, sizes) for e in source.arguments]
+        arguments = [0 if e.op == Op.BUFFER else evaluate(e, sizes) for e in source.arguments]
         if not all(counts):
             return Prepared((), 0, (), [])
         if isinstance(source.schedule, Planned):
@@ -116,8 +117,8 @@ def ranked(step: Indexer, logits: Attempt, workspace: int) -> Attempt:
 
     def run(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> bool:
         points, width = (evaluate(e, sizes) for e in extents)
-        if not points * width:
-            return False
+        if not points * width:  # a top-k of no keys has no results either
+            return True
         pitch = ceil_div(width, 32) * 32
         chunk = ceil_div(points, ceil_div(points, max(workspace // (4 * pitch), 1)))
         buffers = [*buffers, buffers[0].new_empty(chunk * pitch, dtype=torch.float32)]

@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, exact_in, walk
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cxx import formats
 
@@ -44,29 +45,29 @@ class Pairs:
         return self._done[a, b]
 
     def _bare(self, e: Expr) -> Expr:
-        while e.op == "cast" and e.dtype == self.dtype:
+        while e.op == Op.CAST and e.dtype == self.dtype:
             e = e.args[0]
-        if e.op == "add" and e.args[1].op == "const" and e.args[1].attr.is_integer():
+        if e.op == Op.ADD and e.args[1].op == Op.CONST and e.args[1].attr.is_integer():
             whole = self._bare(e.args[0])
             if whole.is_int and self._is_exact(whole) and abs(e.args[1].attr) <= 1024:
                 return algebra.add(whole, int(e.args[1].attr))  # a zero point
-        is_exact = e.op == "cast" and e.dtype == torch.float32 and self._is_exact(e.args[0])
+        is_exact = e.op == Op.CAST and e.dtype == torch.float32 and self._is_exact(e.args[0])
         return e.args[0] if is_exact else e
 
     def _is_exact(self, e: Expr) -> bool:
         if e.is_int:
             return max(map(abs, algebra.interval(e))) <= 2 << _COUNTING[self.dtype][1]
-        if e.op == "cast" and e.dtype == torch.float32:
+        if e.op == Op.CAST and e.dtype == torch.float32:
             return self._is_exact(e.args[0])
         return exact_in(e, self.dtype)
 
     def _pair(self, a: Expr, b: Expr) -> str:
-        if a.op == b.op == "const":
+        if a.op == b.op == Op.CONST:
             return f"{self._literal(a.attr) | self._literal(b.attr) << 16:#x}u"
-        if a.op == b.op == "neg":
+        if a.op == b.op == Op.NEG:
             return f"{self.pair(a.args[0], b.args[0])} ^ 0x80008000u"
         # float32 is so much wider that rounding to it first changes no sum or product.
-        if a.op == b.op and a.op in ("add", "mul") and all(map(self._is_exact, a.args + b.args)):
+        if a.op == b.op and a.op in (Op.ADD, Op.MUL) and all(map(self._is_exact, a.args + b.args)):
             return f"{self.name}::{a.op}({', '.join(map(self.pair, a.args, b.args))})"
         if a in self.held and b in self.held and a.dtype == b.dtype:
             if a.dtype == self.dtype:
@@ -114,7 +115,7 @@ class Pairs:
     def _field(self, e: Expr) -> Field | None:
         offset = algebra.terms(e).get((), 0)
         e, flip = algebra.sub(e, offset), 0
-        if e.op == "bitxor" and e.args[1].op == "const":
+        if e.op == Op.BITXOR and e.args[1].op == Op.CONST:
             e, flip = e.args[0], e.args[1].attr
         bits = self._bits(e)
         if not bits or bits[0] is None:
@@ -128,7 +129,7 @@ class Pairs:
 
     def _bits(self, e: Expr) -> Bits | None:
         """Follows shifts, masks and narrowing back to the words."""
-        if e.is_int and (e in self.held or e.op == "cast"):
+        if e.is_int and (e in self.held or e.op == Op.CAST):
             width = 8 * e.dtype.itemsize
             bits: Bits | None
             if e in self.held:
@@ -136,21 +137,21 @@ class Pairs:
             elif not (bits := self._bits(e.args[0])):
                 return None
             return bits[:width] + [bits[width - 1] if e.dtype.is_signed else None] * (64 - width)
-        if e.op == "sum" and len(e.args) == 1 and not e.attr[1]:
+        if e.op == Op.SUM and len(e.args) == 1 and not e.attr[1]:
             by = e.attr[0][0]
-        elif e.op in ("div", "mod", "shl", "shr", "bitand") and e.args[1].op == "const":
+        elif e.op in (Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.BITAND) and e.args[1].op == Op.CONST:
             by = e.args[1].attr
         else:
             return None
         if not (bits := self._bits(e.args[0])) or by < 0:
             return None
-        if e.op in ("mod", "div", "sum") and by.bit_count() != 1:
+        if e.op in (Op.MOD, Op.DIV, Op.SUM) and by.bit_count() != 1:
             return None
-        if e.op in ("mod", "bitand"):
-            mask = by - 1 if e.op == "mod" else by
+        if e.op in (Op.MOD, Op.BITAND):
+            mask = by - 1 if e.op == Op.MOD else by
             return [bit if mask >> i & 1 else None for i, bit in enumerate(bits)]
-        shift = min(by if e.op in ("shl", "shr") else by.bit_length() - 1, 64)
-        if e.op in ("div", "shr"):
+        shift = min(by if e.op in (Op.SHL, Op.SHR) else by.bit_length() - 1, 64)
+        if e.op in (Op.DIV, Op.SHR):
             return bits[shift:] + bits[-1:] * shift
         return [*[None] * shift, *bits][:64]
 

@@ -9,6 +9,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, Expr, const, find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering import ranges
 from compile_paged.lowering.cxx.formats import STORED
 from compile_paged.lowering.cxx.printer import Printer
@@ -44,7 +45,7 @@ class Code(Printer):
 
     def narrow(self, condition: Expr) -> None:
         """Adds to the guard. A part that holds a checked index is reached only if the rest hold."""
-        for part in sorted(scalar.conjuncts(condition), key=lambda c: len(find("index", c))):
+        for part in sorted(scalar.conjuncts(condition), key=lambda c: len(find(Op.INDEX, c))):
             self.guard = self.let("bool", f"{self.guard} & {self.value(part)}")
 
     def unflatten(self, variables: Sequence[Expr], flat: str) -> None:
@@ -72,16 +73,16 @@ class Code(Printer):
         Buffers and symbolic strides are taken to be aligned, and each launch checks that.
         """
         steps = [algebra.mul(step, itemsize) for step in _steps(address)]
-        while any(step.op == "const" and step.attr % most for step in steps):
+        while any(step.op == Op.CONST and step.attr % most for step in steps):
             most //= 2
-        for e in (*steps, *find("buffer", *buffer.args[1:] or [buffer])):
-            if e.op == "buffer" or any(c % most for c in algebra.terms(e).values()):
+        for e in (*steps, *find(Op.BUFFER, *buffer.args[1:] or [buffer])):
+            if e.op == Op.BUFFER or any(c % most for c in algebra.terms(e).values()):
                 self.multiples[e] = max(self.multiples.get(e, 1), most)
         return most
 
     def kind(self, e: Expr) -> str:
         kind = super().kind(e)
-        is_buffer = (e.args[1] if e.op == "pick" else e).op == "buffer"
+        is_buffer = (e.args[1] if e.op == Op.PICK else e).op == Op.BUFFER
         fits = e.is_int and not is_buffer and ranges.kind(e, wide=False) != INT
         return "i32" if fits else kind
 
@@ -95,7 +96,7 @@ class Code(Printer):
 
     def _operands(self, e: Expr) -> list[str]:
         args = super()._operands(e)
-        if e.op not in ("sum", "prod") or self.kind(e) == "i32":
+        if e.op not in (Op.SUM, Op.PROD) or self.kind(e) == "i32":
             return args
         low, high = ranges.interval(e, wide=False)
         kind = "i64" if low >= -(2**63) and high < 2**63 else "u64"  # which wraps
@@ -106,10 +107,10 @@ class Code(Printer):
             flat, lower, wraps = self._digits[e]
             digit = f"u32({flat})" + "".join(f" / {self.value(v.extent)}" for v in lower)
             return f"{digit} % {self.value(e.extent)}" if wraps else digit
-        if e.op in ("div", "mod") and all(map(self._is_natural, e.args)):
+        if e.op in (Op.DIV, Op.MOD) and all(map(self._is_natural, e.args)):
             value, by = self._operands(e)
             return f"u32({value}) {'/' if e.op == 'div' else '%'} u32({by})"
-        if e.op in self._faster and any(x.op == "slot" and x.is_float for x in e.args[0].free):
+        if e.op in self._faster and any(x.op == Op.SLOT and x.is_float for x in e.args[0].free):
             return self._faster[e.op].format(*self._operands(e))
         return super()._compute(e)
 
@@ -137,7 +138,7 @@ class Code(Printer):
 def _steps(address: Expr) -> Iterator[Expr]:
     """Static integers, of which any value of `address` is a sum of multiples."""
     for term, stride in algebra.strides(address).items():
-        if term.op in ("where", "pick"):
+        if term.op in (Op.WHERE, Op.PICK):
             yield from (algebra.mul(s, stride) for arm in term.args[1:] for s in _steps(arm))
         else:
             yield stride

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, depends, slot
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Tiled, dot_slot
 from compile_paged.lowering.cuda.operands import Lines, Operand
 from compile_paged.lowering.cuda.source import Planned
@@ -20,7 +21,7 @@ def dots(step: Tiled) -> list[Dot]:
     """In an order in which they lie end to end in a tile, as one product."""
     size = step.operands.itemsize
     extents = [dot.axis.extent for dot in step.dots]
-    if not extents or any(n.op != "const" or n.attr * size % 32 or not n.attr for n in extents):
+    if not extents or any(n.op != Op.CONST or n.attr * size % 32 or not n.attr for n in extents):
         raise Unfit(f"it takes head sizes that are multiples of {32 // size}")
     if sum(n.attr * size % 128 > 0 for n in extents) > 1:
         raise Unfit(f"all its products but one must be a multiple of {128 // size} wide")
@@ -32,7 +33,7 @@ def one_product(dots: tuple[Dot, ...], score: Expr) -> Expr:
     slots = {dot_slot(i) for i in range(len(dots))}
 
     def addends(e: Expr) -> list[Expr]:
-        return [x for arg in e.args for x in addends(arg)] if e.op == "add" else [e]
+        return [x for arg in e.args for x in addends(arg)] if e.op == Op.ADD else [e]
 
     def is_total(e: Expr) -> bool:
         return len(parts := addends(e)) == len(slots) and set(parts) == slots

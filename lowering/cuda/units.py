@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, const, depends, find
+from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import RUN_VALUE, Tiled
 from compile_paged.lowering.cuda.operands import Lines
 from compile_paged.lowering.cuda.printer import Code
@@ -21,7 +22,7 @@ _KEY = "i32 key, const Lookups& lookups, bool on"
 
 def are_copied(noted: list[Expr]) -> bool:
     """Whether a key's notes are words of memory as they lie, for which nothing need wait."""
-    return all(e.op == "load" and e.dtype in (torch.float32, torch.int32) for e in noted)
+    return all(e.op == Op.LOAD and e.dtype in (torch.float32, torch.int32) for e in noted)
 
 
 class Units:
@@ -39,7 +40,7 @@ class Units:
         self.by_row = bool(token) or not bounds.isdisjoint(others)
         self.row_mask = depends(step.live, self.rows)
         ignored = itertools.takewhile(
-            lambda v: v.extent.op == "const" and v not in bounds | step.live.free, others[::-1]
+            lambda v: v.extent.op == Op.CONST and v not in bounds | step.live.free, others[::-1]
         )
         self.stride = max(math.prod(v.extent.attr for v in ignored), 1)
         self._surely_live = self._for_all_rows(step.live)
@@ -67,21 +68,21 @@ class Units:
 
     def _for_all_rows(self, c: Expr) -> Expr:
         """A condition on the key alone that implies `c`."""
-        if c.op in ("and", "or"):
+        if c.op in (Op.AND, Op.OR):
             return scalar.rebuild(c, list(map(self._for_all_rows, c.args)))
         return FALSE if depends(c, self.rows) else c
 
     def _is_lookup(self, e: Expr) -> bool:
         """An integer that is read by the key or its page, which is safe for any key in range."""
         if (
-            e.op != "load"
+            e.op != Op.LOAD
             or not e.is_int
             or not e.free <= {self.step.key, RUN_VALUE, *self.step.batch}
         ):
             return False
         key, terms = self.step.key, self._terms(e)
-        is_direct = all(t is key or (t.op == "div" and t.args[0] is key) for t in terms)
-        return bool(terms) and is_direct and not find("index", e)
+        is_direct = all(t is key or (t.op == Op.DIV and t.args[0] is key) for t in terms)
+        return bool(terms) and is_direct and not find(Op.INDEX, e)
 
     def _terms(self, load: Expr) -> list[Expr]:
         return list(algebra.strides(algebra.partition(load.args[1], [self.step.key])[0]))
@@ -133,12 +134,12 @@ class Units:
         key = self.step.key
 
         def is_noted(e: Expr) -> bool:
-            is_loaded = any(key in load.free for load in find("load", e))
+            is_loaded = any(key in load.free for load in find(Op.LOAD, e))
             return is_loaded and not depends(e, (*inner, *self.rows))
 
         parts = outermost(roots, lambda e: is_noted(e) or not depends(e, (*inner, key)))
-        left = outermost(roots, lambda e: e in parts or e.op in ("load", "index"))
-        of_row = [e for e in parts if key not in e.free and e.op != "const"]
+        left = outermost(roots, lambda e: e in parts or e.op in (Op.LOAD, Op.INDEX))
+        of_row = [e for e in parts if key not in e.free and e.op != Op.CONST]
         return [e for e in parts if key in e.free], of_row, any(e not in parts for e in left)
 
     def define_records(self, noted: list[Expr], of_row: list[Expr]) -> None:
@@ -162,7 +163,7 @@ class Units:
                     code.line(f"note.x{i}[line] = on ? {code.value(e)} : 0;")
         with code.function(f"void warm_note({UNIT}, {_KEY})", "on", "false"):
             self.bind(key="key", lookups=True)
-            for e in outermost(noted, lambda e: e.op == "load" and self.step.key in e.free):
+            for e in outermost(noted, lambda e: e.op == Op.LOAD and self.step.key in e.free):
                 code.line(f"if (on) prefetch({code.place(e)});")
 
     def define(self) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, ZERO, Expr, const, find, load, var
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cxx.printer import outermost
 
@@ -59,13 +60,13 @@ def _one_load(e: Expr, axis: Expr) -> Expr:
     """A choice between two caches that holds for a whole line is a choice of address."""
 
     def rule(e: Expr) -> Expr | None:
-        if e.op != "where" or axis in e.args[0].free or axis not in e.free:
+        if e.op != Op.WHERE or axis in e.args[0].free or axis not in e.free:
             return None
         test, a, b = e.args[0], visit(e.args[1]), visit(e.args[2])
-        if not (a.op == b.op == "load" and a.dtype == b.dtype):
+        if not (a.op == b.op == Op.LOAD and a.dtype == b.dtype):
             return None
         (along, one), (other, two) = (algebra.partition(x.args[1], [axis]) for x in (a, b))
-        if along is not other or not a.args[0].op == b.args[0].op == "buffer":
+        if along is not other or not a.args[0].op == b.args[0].op == Op.BUFFER:
             return None
         buffer = scalar.pick(scalar.where(test, ZERO, ONE), [a.args[0], b.args[0]])
         return load(buffer, algebra.add(scalar.where(test, one, two), along), a.dtype)
@@ -82,10 +83,10 @@ def _streams(values: Sequence[Expr], chunk: Expr) -> dict[Stream, dict[int, Expr
     """Loads whose addresses differ by constants. Those from a codebook are not among them."""
 
     def is_plain(e: Expr) -> bool:
-        if e.op != "load" or chunk in e.args[0].free:
+        if e.op != Op.LOAD or chunk in e.args[0].free:
             return False
         along = algebra.partition(e.args[1], [chunk])[0]
-        return along.free <= {chunk} and not find("load", along) and not find("index", along)
+        return along.free <= {chunk} and not find(Op.LOAD, along) and not find(Op.INDEX, along)
 
     streams: dict[Stream, dict[int, Expr]] = defaultdict(dict)
     for e in outermost(values, is_plain):

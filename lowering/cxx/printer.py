@@ -12,6 +12,7 @@ import torch
 
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, find
+from compile_paged.ir.operations import Op
 from compile_paged.lowering.cxx import formats
 from compile_paged.lowering.cxx.formats import STORED
 
@@ -36,7 +37,7 @@ def outermost(roots: Iterable[Expr], wanted: Callable[[Expr], bool]) -> list[Exp
             if wanted(e):
                 found.append(e)
             else:
-                stack += e.args[:1] if e.op == "pick" else e.args[::-1]
+                stack += e.args[:1] if e.op == Op.PICK else e.args[::-1]
     return found
 
 
@@ -92,7 +93,7 @@ class Printer(ABC):
         """A part of the condition that holds a checked index is reached only if the rest hold."""
         parts = scalar.conjuncts(condition)
         checked = sorted(
-            (c for c in parts if find("index", c)), key=lambda c: len(find("index", c))
+            (c for c in parts if find(Op.INDEX, c)), key=lambda c: len(find(Op.INDEX, c))
         )
         with ExitStack() as stack:
             for part in (scalar.all_of(*(c for c in parts if c not in checked)), *checked):
@@ -115,23 +116,23 @@ class Printer(ABC):
 
     def kind(self, e: Expr) -> str:
         """The C++ type that holds `e`. A buffer is its address."""
-        is_buffer = (e.args[1] if e.op == "pick" else e).op == "buffer"
+        is_buffer = (e.args[1] if e.op == Op.PICK else e).op == Op.BUFFER
         return "i64" if is_buffer else formats.computed(e.dtype)
 
     def stored(self, e: Expr, dtype: torch.dtype) -> str:
         """`e` as it lies in memory. What is only moved keeps its bits, NaN payloads included."""
-        if e.dtype == dtype and e.op == "load":
+        if e.dtype == dtype and e.op == Op.LOAD:
             return self.let(STORED[dtype], self.element(e.args[0], dtype, e.args[1]))
-        if e.dtype == dtype and e.op == "bitcast":
+        if e.dtype == dtype and e.op == Op.BITCAST:
             return formats.reinterpret(self.stored(e.args[0], e.attr), e.attr, dtype)
-        if e.op == "where":
+        if e.op == Op.WHERE:
             yes, no = (self.stored(arm, dtype) for arm in e.args[1:])
             return self.let(STORED[dtype], f"{self.value(e.args[0])} ? {yes} : {no}")
-        source = e.args[0] if e.dtype == dtype and e.op == "cast" else e
+        source = e.args[0] if e.dtype == dtype and e.op == Op.CAST else e
         return self.let(STORED[dtype], formats.encode(self.value(source), source.dtype, dtype))
 
     def value(self, e: Expr) -> str:
-        if e.op == "const":
+        if e.op == Op.CONST:
             return formats.literal(e.attr)
         if e not in self._known:
             self._known[e] = self.let(self.kind(e), self._compute(e))
@@ -142,26 +143,26 @@ class Printer(ABC):
 
     def _compute(self, e: Expr) -> str:
         op = e.op
-        if op in ("buffer", "size"):
+        if op in (Op.BUFFER, Op.SIZE):
             return self._argument(e)
-        if op in ("load", "cast", "bitcast"):
+        if op in (Op.LOAD, Op.CAST, Op.BITCAST):
             return formats.decode(self.stored(e, e.dtype), e.dtype)
-        if op in ("var", "slot"):
+        if op in (Op.VAR, Op.SLOT):
             raise ValueError(f"{e} is used where it has no value")
-        if op == "pick":
+        if op == Op.PICK:
             return self._pick(e.args[0], e.args[1:])
-        if op == "reduce":
+        if op == Op.REDUCE:
             return self._reduce(e)
         args = self._operands(e)
-        if op == "sum":
+        if op == Op.SUM:
             terms = zip(args, e.attr[0], strict=True)
             parts = [a if c == 1 else f"{formats.literal(c)} * {a}" for a, c in terms]
             return " + ".join([*parts, formats.literal(e.attr[1])] if e.attr[1] else parts)
-        if op in ("div", "mod"):
+        if op in (Op.DIV, Op.MOD):
             return _divide(e, *args)
-        if op == "index":
+        if op == Op.INDEX:
             return self._index(*args, wraps=e.attr)
-        if op == "where":
+        if op == Op.WHERE:
             return "{} ? {} : {}".format(*args)
         if op in _INFIX:
             return f" {_INFIX[op]} ".join(args)
@@ -183,9 +184,9 @@ class Printer(ABC):
 
 def _divide(e: Expr, value: str, divisor: str) -> str:
     by = e.args[1]
-    if by.op == "const" and by.attr > 0 and by.attr & (by.attr - 1) == 0:
+    if by.op == Op.CONST and by.attr > 0 and by.attr & (by.attr - 1) == 0:
         shift = by.attr.bit_length() - 1
-        return f"{value} >> {shift}" if e.op == "div" else f"{value} & {by.attr - 1}"
-    if by.op != "const" or by.attr < 1:  # an empty axis or a dead lane must not trap
+        return f"{value} >> {shift}" if e.op == Op.DIV else f"{value} & {by.attr - 1}"
+    if by.op != Op.CONST or by.attr < 1:  # an empty axis or a dead lane must not trap
         divisor = f"most({divisor}, 1)"
     return f"floor_{e.op}({value}, {divisor})"

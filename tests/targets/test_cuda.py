@@ -75,4 +75,6 @@ def test_a_misaligned_cache_goes_to_triton(monkeypatch):
     monkeypatch.undo()
     fn, (q, (k,), *rest) = drawn("prefill")
     moved = k.new_empty(k.numel() + 1)[1:].view_as(k).copy_(k)
-    assert_rows_close(fused(fn, target="cuda")[0](q, (moved,), *rest), fn(q, (k,), *rest))
+    with pytest.warns(UserWarning, match="runs a call on 'triton'"):
+        got = fused(fn, target="cuda")[0](q, (moved,), *rest)
+    assert_rows_close(got, fn(q, (k,), *rest))
