@@ -5,6 +5,7 @@ import gc
 import hashlib
 import json
 import multiprocessing
+import os
 import re
 import sys
 import time
@@ -28,7 +29,7 @@ class Result(NamedTuple):
     name: str
     sort: str
     verdict: Verdict
-    seconds: float = 0.0  # of this process's CPU time
+    seconds: float = 0.0  # of CPU time
 
 
 def program_of(job, mix):
@@ -39,17 +40,22 @@ def program_of(job, mix):
     return str(job), program.sort, program.source
 
 
+def _cpu_time():
+    """With that of the compilers that this process has waited for."""
+    return sum(os.times()[:4])
+
+
 def _serve(pipe, mix, setting):
     torch.set_num_threads(1)
     gc.freeze()  # or each full collection walks all of torch
     gc.set_threshold(20_000)
     launches.watch(setting.target, setting.device)
     while True:
-        job, start = pipe.recv(), time.process_time()
+        job, start = pipe.recv(), _cpu_time()
         faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
         name, sort, source = program_of(job, mix)
         verdict = judge(source, setting)._replace(ran=launches.taken())
-        pipe.send(Result(name, sort, verdict, time.process_time() - start))
+        pipe.send(Result(name, sort, verdict, _cpu_time() - start))
 
 
 class _Worker:
