@@ -83,6 +83,19 @@ class Repeats(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class Unconvertible(TorchDispatchMode):
+    """Notes whether a float that int32 cannot hold becomes an integer, which one is unspecified."""
+
+    found = False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_conversion = op is aten._to_copy.default and args[0].is_floating_point()
+        if is_conversion and not result.is_floating_point() and result.dtype != torch.bool:
+            self.found |= not (args[0].float().abs() < 2**31).all()
+        return result
+
+
 class InfiniteScores(TorchDispatchMode):
     """Notes whether infinity is exponentiated, after which a sum may be NaN and not infinite."""
 

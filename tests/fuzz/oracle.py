@@ -109,10 +109,12 @@ def runs(case, call):
 
 
 def is_specified(case, call):
-    """Whether no write names a slot twice, and float64 gives results to compare with."""
+    """Whether eager's result is defined, and float64 gives one to compare with."""
     trial = Trial(case, call, "cpu")
-    with liberties.Repeats() as repeats:
+    with liberties.Repeats() as repeats, liberties.Unconvertible() as unconvertible:
         result = trial.eager()[0]
+    if unconvertible.found and call.values != "plain":
+        return False
     try:
         pairs = zip(tensors(result), tensors(trial.exact(case.fn)), strict=True)
         return not repeats.found and all(a.shape == b.shape for a, b in pairs)
