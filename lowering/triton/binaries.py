@@ -20,11 +20,10 @@ from triton.compiler import ASTSource
 
 from compile_paged.lowering.triton import formats
 from compile_paged.lowering.triton.device.schedule import BAD_INDEX
+from compile_paged.lowering.triton.tidy import PARSER
 from compile_paged.lowering.triton.writer import Source
 
 _ENTRIES = 8  # places in Triton's disk cache that one kernel may try
-# Some releases of Python cannot parse in two threads at once. Triton's passes and ptxas overlap.
-_parser = threading.Lock()
 _interpreter = threading.Lock()  # it patches Triton's language while it runs
 
 
@@ -78,7 +77,7 @@ def _define(source: Source) -> Any:
     name = f"<{source.name} {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(text), None, text.splitlines(keepends=True), name)
     namespace = {"__name__": source.name}
-    with _parser:
+    with PARSER:
         exec(compile(text, name, "exec"), namespace)
     return namespace[source.name]
 
@@ -87,11 +86,11 @@ class _Tree(ASTSource):  # type: ignore[misc]
     entry = 0
 
     def hash(self) -> str:
-        with _parser:
+        with PARSER:
             return f"{super().hash()}-{self.entry}"
 
     def make_ir(self, *args: Any, **options: Any) -> Any:
-        with _parser:
+        with PARSER:
             return super().make_ir(*args, **options)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 import re
+import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -12,12 +13,15 @@ _TEMPORARY = re.compile(r"x\d+")
 _SCALAR = re.compile(r"tl\.full\(\[\], (-?[\d.e+-]+), tl\.(int32|float32)\)")
 _LANES = re.compile(r"tl\.arange\(0, \d+\)(\[[:, None]+\])?")
 _LONGEST = 84  # characters of a line into which values are folded
+# Some releases of Python cannot parse in two threads at once. Triton's passes and ptxas overlap.
+PARSER = threading.Lock()
 
 
 def tidy(text: str, names: Mapping[str, str]) -> str:
     """`names` are stems for some of the temporaries `x0`, `x1`, ..., each assigned once."""
-    tree = ast.parse(text)
-    _write_out_constants(tree)
+    with PARSER:
+        tree = ast.parse(text)
+        _write_out_constants(tree)
     uses = Counter(name.id for name in _reads(tree))
     blocks = [b for node in ast.walk(tree) for b in _blocks(node)]
     for block in reversed(blocks):
