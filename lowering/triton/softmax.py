@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -77,13 +76,13 @@ def _fp8(e: Expr) -> bool:
     return any(exact_in(e, dtype) for dtype in FP8)
 
 
-def _gain(score: Expr) -> tuple[Expr, float] | None:
-    """(x, c) if the score is c * x for a positive c and a sum of bare products x."""
+def _gain(score: Expr) -> tuple[Expr, float]:
+    """(x, c) if the score is c * x for some c > 0 and a sum of bare products x; else (score, 1)."""
     x, factor = score, 1.0
     while x.op in (Op.MUL, Op.TRUEDIV) and x.args[1].op == Op.CONST and x.args[1].attr > 0:
         x, factor = x.args[0], factor * x.args[1].attr ** (1 if x.op == Op.MUL else -1)
     bare = x.op == Op.SLOT or (x.op == Op.ADD and all(a.op == Op.SLOT for a in x.args))
-    return (x, factor) if bare and 1e-9 < factor <= 1 else None
+    return (x, factor) if bare and 1e-9 < factor <= 1 else (score, 1.0)
 
 
 class Softmax:
@@ -105,8 +104,7 @@ class Softmax:
             plain = mixing and mixing.dtype != FLOAT and mixing.weight is scalar.F1
             if mixing and plain and all(map(_fp8, mixing.values)):
                 mixing.dtype, self.boost = self.dtype, 14
-        self.gain = _gain(step.score)
-        self.score = self.gain[0] if self.gain else step.score
+        self.score, self.gain = _gain(step.score)
         self.dots = [
             products.parts(dot, step.key, self.dtype, config.unpacks, shared=dot.k is step.value)
             for dot in step.dots
@@ -234,8 +232,7 @@ class Softmax:
         if not (live or keys.inside):
             with source.block(f"if {keys.edge('tile')}"):
                 source.emit(f"scores = tl.where({keys.live(grid.child(), across)}, scores, -INF)")
-        gain = self.gain[1] / math.log(2) if self.gain else None
-        source.emit(f"p, decay, peak = reweigh(scores, peak, GAIN={gain})")
+        source.emit(f"p, decay, peak = reweigh(scores, peak, GAIN={self.gain})")
 
         def weighted(factor: Expr) -> str:
             if factor is scalar.F1:
@@ -258,7 +255,7 @@ class Softmax:
 
     def _conclude(self) -> None:
         source, down = self.source, self.axes.query
-        source.emit(f"row_peak = {down.take('tl.max(peak, 1)')}{' * LN2' * bool(self.gain)}")
+        source.emit(f"row_peak = true_peak(peak, GAIN={self.gain})")
         for i in range(len(self.step.sums)):
             source.emit(f"row_sum{i} = {down.take(f'tl.sum(sum{i}, 1)')}")
         if self.mixed:

@@ -130,6 +130,16 @@ def by_request(**options):
     return call, dataclasses.replace(step, valid=valid, outputs=(*step.outputs, marks)), tolerance
 
 
+def huge():
+    """Scores whose rounding errors alone would overflow an exponential."""
+    call, step, tolerance = paged((9, 200))
+    score = times(spec.dot_slot(0), 0.3)
+    for q in call.tensors:
+        if q.ndim == 5 and q.dtype == F32:
+            q *= 2.0**40
+    return call, dataclasses.replace(step, score=score), tolerance
+
+
 def statistics():
     call, step, _ = paged()
     return call, dataclasses.replace(step, feature=None, value=None, outputs=step.outputs[1:]), 1e-4
@@ -235,6 +245,7 @@ CASES = {
     "strided": partial(paged, layout="transposed"),
     "one long": partial(paged, (3000,), operands=BF16, dtype=BF16),
     "many short": partial(paged, [3, 0, 17] * 5, dim=4),
+    "huge scores": huge,
     "statistics": statistics,
     "packed": packed,
     "packed, many heads": partial(packed, 40),

@@ -19,17 +19,19 @@ RECORD = tl.constexpr(3)  # words
 def reweigh(scores, peak, GAIN: tl.constexpr):
     """One tile of keys: their shares, the decay of all that came before, and the new peak.
 
-    With a GAIN, the true scores are `scores * GAIN` in base 2, and so is the peak.
+    The true scores are `scores * GAIN`. The peak is subtracted first: a fused multiply-add would
+    leave the best key the rounding error of a product, which overflows for huge scores.
     """
-    best = tl.max(scores, 1, keep_dims=True)
-    if GAIN is None:
-        top = raised(peak, best)
-        shift = tl.where(top == -INF, 0.0, top)
-        return tl.exp2((scores - shift) * LOG2E), tl.exp2((peak - shift) * LOG2E), top
-    else:
-        top = raised(peak, best * GAIN)
-        shift = tl.where(top == -INF, 0.0, top)
-        return tl.exp2(scores * GAIN - shift), tl.exp2(peak - shift), top
+    top = raised(peak, tl.max(scores, 1, keep_dims=True))
+    shift = tl.where(top == -INF, 0.0, top)
+    rate: tl.constexpr = GAIN * LOG2E
+    return tl.exp2((scores - shift) * rate), tl.exp2((peak - shift) * rate), top
+
+
+@triton.jit
+def true_peak(peak, GAIN: tl.constexpr):
+    """The maximum changes nothing, but keeps the product out of a later fused multiply-add."""
+    return raised(-INF, tl.max(peak, 1)[:, None] * GAIN)
 
 
 @triton.jit
