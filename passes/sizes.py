@@ -193,12 +193,19 @@ class Sizes:
         self._fix(self._backed(extents) - (self._varying - self._shared))
 
     def fix_divisors(self, expressions: Iterable[Expr], caches: Iterable[Node] = ()) -> None:
-        """Fix the page sizes and head counts that still divide an index.
+        """Fix the page sizes and head counts that still divide an index, and the size of a page.
 
         A symbol that looks like a batch size is fixed only if it also sizes one of the `caches`:
         equal sizes share a symbol.
         """
-        divisions = [e for e in walk(*expressions) if e.op in (Op.DIV, Op.MOD)]
+        parts = list(walk(*expressions))
+        free = self._varying | self._backed(e.extent for e in parts if e.op == Op.VAR)
+        for e in parts:
+            if e.op == Op.LOAD and not e.is_int:  # a stride that is known lets loads be wide
+                strides = algebra.strides(e.args[1]).items()
+                pages = (stride for term, stride in strides if term.op == Op.INDEX)
+                self._fix(self._backed(pages) - free)
+        divisions = [e for e in parts if e.op in (Op.DIV, Op.MOD)]
         symbols = self._backed(
             e if e.static and e.args[1].op != Op.CONST else e.args[1] for e in divisions
         )

@@ -110,7 +110,8 @@ class _Attention:
         partial = self.width + ceil_div(len(self.weights), 8) * 8
         schedule = tiled.schedule(units, self.width, partial)
         source = assemble(code, config, step.operands, header, schedule, cached, SLACK=slack)
-        if self.is_latent or rows > tuning.FEW_ROWS or (units.shares and not converts):
+        wins = (units.shares or units.is_one_request) and not converts
+        if self.is_latent or rows > tuning.FEW_ROWS or wins:
             return source
         gain = "unpacks keys in registers" if converts else "starts sooner"
         return replace(source, slower=f"Triton {gain}, which wins for so few rows")

@@ -55,6 +55,11 @@ class Units:
     def unlike(self) -> tuple[Expr, ...]:
         return tuple(v for v in self.step.batch if v in self._apart)
 
+    @property
+    def is_one_request(self) -> bool:
+        """Whether the batch is one request with a table and a length, whose plan is quick."""
+        return bool(self._lookups) and not self.unlike and not self.step.hi.static
+
     def share(self, keys: Iterable[Expr], height: int) -> None:
         """Lets requests share a prefix, if only their lookups tell their `keys` apart."""
         apart = self._apart.union(*(e.free for e in self._lookups), [RUN_VALUE])

@@ -178,12 +178,21 @@ def expand(cache, rows, weight):
     return torch.cat([k, rope[:, None].expand(-1, 4, -1)], dim=-1), v.contiguous()
 
 
+def latent(q, cache, scales, table, lens):
+    rows = (cache[table].float() * scales[table]).to(BF16).flatten(1, 2)
+    dead = torch.arange(rows.shape[1], device=q.device) >= lens[:, None, None]
+    return (q @ rows.mT).masked_fill(dead, -torch.inf).softmax(-1) @ rows[..., :512]
+
+
 def stray(case):
     """Lengths far out of range, which are harmless; then a bad index, which ends the process."""
     bad = torch.tensor([3, 1 << 30, 7, -(1 << 20), 6400], device="cuda")
+    quantised = randn(400, PAGE, 576, dtype=FP8), randn(400, PAGE, 1)
     calls = {
         "decode": lambda: (attend, paged()),
         "prefill": lambda: (attend, paged(new=60)),
+        "latent": lambda: (latent, (randn(3, 16, 576), *quantised, *paged()[3:])),
+        "prefixes": lambda: (attend, (*paged()[:3], paged()[3][[0, 0, 0]], paged()[4])),
         "indexer": lambda: (select, selection()),
         "write": lambda: (write, (paged()[1], randn(5, 2, 128), bad)),
         "copy": lambda: (copy, (paged()[1], bad, bad.flip(0))),
@@ -191,7 +200,7 @@ def stray(case):
     }
     fn, args = calls[case]()
     compiled = fused(fn)[0]
-    if fn in (attend, select):
+    if fn in (attend, latent, select):
         *rest, table, lens = args
         compiled(*rest, table, lens.new_tensor([(1 << 31) - 1, -(1 << 31), 2049]))
         torch.cuda.synchronize()
@@ -201,7 +210,9 @@ def stray(case):
     torch.cuda.synchronize()
 
 
-@pytest.mark.parametrize("case", ["decode", "prefill", "indexer", "write", "copy", "expand"])
+@pytest.mark.parametrize(
+    "case", ["decode", "prefill", "latent", "prefixes", "indexer", "write", "copy", "expand"]
+)
 def test_stray_index_asserts_and_touches_no_other_memory(case):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")

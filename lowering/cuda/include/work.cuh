@@ -75,7 +75,7 @@ extern "C" __device__ void __assertfail(const char*, const char*, u32, const cha
 
 INLINE void raise_faults(const Call& call, bool in_every_program = false) {
   if ((in_every_program || (blockIdx.x == 0 && blockIdx.y == 0)) && threadIdx.x == 0 && __ldcg(call.fault()))
-    __assertfail("index out of bounds", "compile_paged", 0, "a fused op", 1);
+    __assertfail("compile_paged: index out of bounds", "compile_paged", 0, "a fused op", 1);
 }
 
 extern "C" __global__ void paged_check(const __grid_constant__ Call call) {
