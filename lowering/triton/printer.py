@@ -152,10 +152,11 @@ def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -
     runs = [e for e, stride in strides.items() if stride is ONE and e.op in (Op.VAR, Op.MOD)]
     is_tile = len({axis for e in strides for axis in value(scope, e).axes}) == 2
     along = source.columns | source.unbounded if is_tile else source.columns
-    if not any(value(scope, e).axes & along for e in runs):
+    if not (lengths := [e.args[-1] for e in runs if value(scope, e).axes & along]):
         return offset
+    width = max(math.gcd(16 // dtype.itemsize, n.attr if n.op == Op.CONST else 0) for n in lengths)
     source.vectors.update(e.attr for e in find(Op.BUFFER, buffer))
-    terms = (algebra.mul(e, _multiple(scope, n, 16 // dtype.itemsize)) for e, n in strides.items())
+    terms = (algebra.mul(e, _multiple(scope, n, width)) for e, n in strides.items())
     return algebra.add(*terms)
 
 
