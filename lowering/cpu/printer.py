@@ -24,8 +24,12 @@ class Code(Printer):
         super().__init__(headers, "__builtin_{}f", faster)
         self.arguments: dict[tuple[str, int], int] = {}  # (op, slot) to its place in Call.arg
         self.exact = exact
+        self.defines = ""  # lines that go before the headers, in the skeleton too
         self.cautions: set[str] = set()  # the slow paths that were taken
         self._plain = False  # whether the open loop has no inner loop and no way out
+
+    def text(self) -> str:
+        return self.defines + super().text()
 
     def run_skeleton(self, struct: str, *fields: str) -> None:
         self.line(f"const {struct} spec{{{', '.join(fields)}}};")

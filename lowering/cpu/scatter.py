@@ -155,6 +155,16 @@ def _coupled(code: Code, nest: Nest, store: Store) -> Job:
         stack.enter_context(code.loops(sequence, simd=False))
         with points(together, read, value) as place:
             code.line(f"{held}{place} = {code.stored(value, store.dtype)};")
+        if last not in buffer.free | algebra.sub(address, last).free:
+            with code.count("0", code.value(height)) as row:
+                code.unflatten(together, row)
+                with code.when(nest.valid):
+                    code.bind(last, first)
+                    to = code.element(buffer, store.dtype, address)
+                    counts = f"{end} - {first}", code.value(job.elements)
+                    sizes = ", ".join(f"({n}) * {store.dtype.itemsize}" for n in counts)
+                    code.line(f"copy_out(&{to}, {held} + {row} * {code.value(width)}, {sizes});")
+            return job
         with points(together, [written], buffer, address) as place:
             code.line(f"{code.element(buffer, store.dtype, address)} = {held}{place};")
     return job

@@ -385,6 +385,18 @@ def test_overlapping_copies_over_layers(order):
     call.check(scatter(spec.Nest((m, p), (store,), coupled=(p,), **how)))
 
 
+@pytest.mark.parametrize("width", [32768, 32771])
+def test_a_large_overlapping_copy(width):
+    call = Call()
+    pages = torch.randn(90, width)
+    pairs = torch.stack([torch.randint(0, 90, (70,)), torch.randperm(90)[:70]])
+    p, j = call.var("p", 70), call.var("j", width)
+    source, target = (A.index(call.load(pairs, side, p), const(90), True) for side in range(2))
+    store = call.store(pages, (target, j), call.load(pages, source, j), j)
+    got = call.run(scatter(spec.Nest((p,), (store,), coupled=(p,), reads_first=True)))[1]
+    assert torch.equal(got, pages.index_copy(0, pairs[1], pages[pairs[0]]))
+
+
 def test_concatenation_bitcasts_and_integer_operations():
     call = Call()
     t, c, n = fixed("t", 6), fixed("c", 24), call.var("n", 1000)

@@ -9,6 +9,23 @@ INLINE void fetch_between(const void* first, const void* last, i64 used) {
   for (u64 at = 0; at <= span; at += LINE) __builtin_prefetch((const char*)first + at, 0, 2);
 }
 
+// Copies part of `total` bytes. When those are too many to stay in the cache, whole lines are written
+// past it, and so need not be read first.
+INLINE void copy_out(void* to, const void* from, i64 bytes, i64 total) {
+#if LANES > 4
+  typedef float Piece __attribute__((vector_size(4 * LANES)));
+  if (total >= 8 << 20 && ((u64)to | bytes) % LINE == 0) {
+    for (i64 at = 0; at < bytes; at += sizeof(Piece)) {
+      Piece piece;
+      __builtin_memcpy(&piece, (const char*)from + at, sizeof piece);
+      asm volatile("vmovntps %1, %0" : "=m"(*(Piece*)((char*)to + at)) : "v"(piece));
+    }
+    return;
+  }
+#endif
+  __builtin_memcpy(to, from, bytes);
+}
+
 struct Job {
   void (*run)(Call&, i64 begin, i64 end);
   i64 tasks, elements;  // `elements` in all the tasks together
@@ -28,6 +45,9 @@ static void work_through(void* data) {
     const Job& job = crew.jobs[turn / crew.parts];
     const i64 share = ceil_div(job.tasks, crew.parts), begin = turn % crew.parts * share;
     if (begin < job.tasks && job.elements) job.run(crew.call, begin, least(begin + share, job.tasks));
+#if LANES > 4
+    asm volatile("sfence" ::: "memory");  // for copy_out
+#endif
   }
 }
 
