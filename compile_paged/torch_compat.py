@@ -155,7 +155,7 @@ def quick_tracing() -> Iterator[None]:
 
         return call
 
-    def maybe_as_int(a: SymNode) -> int | None:
+    def maybe_as_int(a: Any) -> int | None:
         x = a._expr if a._expr.is_Integer else a.expr
         return int(x) if x.is_Integer else None
 

@@ -76,7 +76,8 @@ class Memo:
 
     def __init__(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
         self._gm, device = gm, handover.device_of(inputs)
-        self._sizes: Any = TracingContext.get().fake_mode.shape_env  # type: ignore[union-attr]
+        mode: Any = TracingContext.get().fake_mode
+        self._sizes = mode.shape_env
         self._guarded = len(self._sizes.guards)
         storages: dict[int, int] = {}
         facts = (
