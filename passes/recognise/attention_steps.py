@@ -129,9 +129,11 @@ def _step(
     facts = scalar.conjuncts(live)
     lo, hi, residue = masks.bounds(live, draft.key)
     dots, score = _under(draft.dots, draft.scaled(core), facts, draft.key)
-    value, weights = None, []
+    value, weights, zeroed = None, [], []
     if draft.feature is not None:
         kept = [masks.assume(f, facts) for f in draft.values]
+        changed = (f for f in draft.values if f not in kept)
+        zeroed = [f for f in changed if f.op == Op.WHERE and draft.feature in f.free]
         if draft.feature.extent is ONE:
             inner = [f for f in kept if f is not F1 and f.op != Op.WHERE]
             weights = [f for f in kept if f not in inner]
@@ -161,7 +163,7 @@ def _step(
         value=value,
         probabilities=operands if draft.rounded else FLOAT,
     )
-    return tiles.arrange(_share(step), draft.axes)
+    return tiles.arrange(_share(step), draft.axes, zeroed)
 
 
 def _under(

@@ -289,10 +289,14 @@ def _runs(token: Expr, operands: Sequence[Expr], key: Expr) -> Runs | None:
     return None
 
 
-def arrange(step: T, axes: Sequence[Expr]) -> T:
-    """Fill in `batch`, `rows` and `runs`: rows are the axes that keys and values ignore."""
+def arrange(step: T, axes: Sequence[Expr], zeroed: Sequence[Expr] = ()) -> T:
+    """Fill in `batch`, `rows` and `runs`: rows are the axes that keys and values ignore.
+
+    `zeroed` are the values as they were written. Rows that zero different keys share no tile, or a
+    NaN that one of them sees would reach the others.
+    """
     value = getattr(step, "value", None)
-    operands = [d.k for d in step.dots] + ([value] if value else [])
+    operands = [d.k for d in step.dots] + ([value] if value else []) + [*zeroed]
     batch = [v for v in axes if any(v in x.free for x in operands)]
     rows = [v for v in axes if v not in batch]
     runs = None
