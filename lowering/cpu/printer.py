@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from compile_paged.ir import scalar
 from compile_paged.ir.expr import Expr, var
 from compile_paged.ir.operations import Op
@@ -99,6 +101,14 @@ class Code(Printer):
                 self.assign(Store(body[0], store.dtype, body[1], body[2]))
 
     # Values
+
+    def stored(self, e: Expr, dtype: torch.dtype) -> str:
+        if e.op == Op.CAST and e.is_int and e.dtype == dtype and e.args[0].is_float:
+            # GCC 12 folds float(i64(x)) into trunc(x), which would keep the sign of a zero.
+            x = self.value(e.args[0])
+            x = self.let("float", f"__builtin_fabsf({x}) < 1 ? 0.f : {x}")
+            return self.let(formats.STORED[dtype], formats.encode(x, e.args[0].dtype, dtype))
+        return super().stored(e, dtype)
 
     def _place(self, e: Expr) -> int:
         key = (e.op, e.attr if e.op == Op.BUFFER else e.attr[0])

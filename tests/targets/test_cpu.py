@@ -335,6 +335,17 @@ def test_narrow_floats_convert_as_in_eager(dtype):
         assert torch.equal(raw(ours[number]), raw(want[number]))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_a_float_loses_the_sign_of_zero_in_an_integer(dtype):
+    call = Call()
+    x = torch.tensor([-0.5, -0.0, 0.5, -1.5] * 21)
+    i = call.var("i", len(x))
+    store = call.store(torch.ones(len(x)), [i], S.cast(S.cast(call.load(x, i), dtype), F32), i)
+    assert torch.equal(
+        raw(call.run(scatter(spec.Nest((), (store,))))[-1]), raw(x.to(dtype).float())
+    )
+
+
 def quantised_write(slots):
     call = Call()
     new = torch.randn(len(slots), 3, 20).to(BF16)
