@@ -64,8 +64,9 @@ class Launcher:
             prepared = self._planned(source.schedule, arguments, *counts)
             if source.kernel != "paged_indexer":
                 return prepared
-            threads = topk.threads(*sizes[-2:], self._programs // source.config.resident)
-            ranking = Launch("paged_topk", (sizes[-2], 1), threads)
+            *_, rows, pitch = sizes
+            threads = topk.threads(rows, pitch, self._programs // source.config.resident)
+            ranking = Launch("paged_topk", (rows, 1), threads)
             return prepared._replace(launches=(*prepared.launches[:-1], ranking))
         clear = Launch("paged_clear", (1, 1), 1, follows=False)
         return Prepared((clear, self._work, _CHECK), 4, [0] * 4, [0] * 10 + arguments)

@@ -59,7 +59,9 @@ def attention(
     each row. With `waits`, the loading warps wait for the loads behind the notes.
     """
 
-    def fitted(height: int, keys: int, resident: int, *registers: int, **rest: int) -> Config:
+    def fitted(
+        height: int, keys: int, resident: int, registers: tuple[int, int], **rest: int
+    ) -> Config:
         room = SHARED // resident - 1792 - height * depth * 128 - (0 if width else _RELAY)
         stage = keys * ((depth + width) * 128 + notes) + height * keys // 8 * masks + 16
         stages = min(room // stage, 4)
@@ -68,11 +70,11 @@ def attention(
 
     registers = (200, 104) if converts else (216, 72) if plain else (208, 88)
     if not width:
-        choices = [fitted(64, 64, 1, *((224, 104) if converts else (232, 88)), overhead=2)]
+        choices = [fitted(64, 64, 1, (224, 104) if converts else (232, 88), overhead=2)]
     else:
-        narrow = [fitted(64, 64, 2, 160, 96, overhead=2, merge_cost=4)] * (rows <= 64)
-        narrow.append(fitted(128, 128, 1, *registers))
-        choices = [*narrow * (width <= 2), fitted(128, 64, 1, *registers)]
+        narrow = [fitted(64, 64, 2, (160, 96), overhead=2, merge_cost=4)] * (rows <= 64)
+        narrow.append(fitted(128, 128, 1, registers))
+        choices = [*narrow * (width <= 2), fitted(128, 64, 1, registers)]
     if config := next((config for config in choices if config.stages >= 2), None):
         return config
     raise Unfit("two tiles of its keys and values do not fit in shared memory")
