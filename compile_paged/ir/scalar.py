@@ -108,6 +108,11 @@ def bitcast(e: Expr, source: torch.dtype, dtype: torch.dtype) -> Expr:
         return make(Op.LOAD, dtype, e.args)
     if e.op == Op.BITCAST and e.dtype == source:
         return bitcast(e.args[0], e.attr, dtype)
+    if e is F0 and not dtype.is_floating_point:
+        return ZERO
+    if e.op == Op.WHERE and e.is_float and all(x is F0 or x.op != Op.CONST for x in e.args[1:]):
+        # What is only chosen keeps its bits: as a float, a NaN may lose its sign.
+        return where(e.args[0], *(bitcast(arm, source, dtype) for arm in e.args[1:]))
     return make(Op.BITCAST, dtype, (e,), source)
 
 

@@ -32,7 +32,7 @@ def unavailable(device: torch.device) -> str | None:
 
 def declines(step: spec.Step, device: torch.device) -> str | None:
     for e in walk(*spec.expressions(step)):
-        if e.dtype not in formats.STORED:
+        if e.dtype not in formats.STORED and e.op != Op.BUFFER:
             return f"it has no arithmetic for {e.dtype}"
         if e.op == Op.BITCAST and torch.float64 in (e.dtype, e.attr):
             return "it does not reinterpret the bits of a float64"

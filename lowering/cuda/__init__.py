@@ -53,7 +53,7 @@ def generate(step: spec.Step) -> Source:
         if e.op == Op.REDUCE:
             raise Unfit("it has no kernel for a reduction inside a product's operands or scores")
         is_encoded = e.op == Op.CAST and e.is_float and e.dtype.itemsize == 1
-        if e.dtype not in STORED or e.dtype in _UNREAD or is_encoded:
+        if e.op != Op.BUFFER and (e.dtype not in STORED or e.dtype in _UNREAD or is_encoded):
             raise Unfit(f"it has no conversion for {e.dtype}")
     if isinstance(step, spec.Attention):
         return attention.generate(step)

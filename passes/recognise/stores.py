@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Axis, Expr, find, make, var, walk
+from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Axis, Expr, find, var, walk
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
@@ -256,10 +256,11 @@ def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
 def _as_bits(nest: Nest) -> Nest:
     """A plain copy moves integers, so that every dtype and every NaN arrives unchanged."""
     (store,) = nest.stores
-    if store.value.op != Op.LOAD or store.value.dtype != store.dtype or not store.value.is_float:
+    value, bits = store.value, BITS.get(store.dtype.itemsize)
+    is_moved = value.op == Op.LOAD or (value.op == Op.WHERE and store.dtype.itemsize == 1)
+    if not (bits and is_moved and value.is_float and value.dtype == store.dtype):
         return nest
-    bits = BITS[store.dtype.itemsize]
-    store = dataclasses.replace(store, dtype=bits, value=make(Op.LOAD, bits, store.value.args))
+    store = dataclasses.replace(store, dtype=bits, value=scalar.bitcast(value, store.dtype, bits))
     return dataclasses.replace(nest, stores=(store,))
 
 

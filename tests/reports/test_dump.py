@@ -115,7 +115,7 @@ def test_a_dumped_kernel_is_the_one_that_ran(tmp_path, monkeypatch, target, buil
     device = "cuda" if torch.cuda.is_available() and target == "triton" else "cpu"
     args = [x.to(device) for x in batch(dim=19)]  # a size of its own, so that it is built here
     (file,) = dump(attend, args, tmp_path, target=target).glob("kernels/*")
-    kernels = [text for text in built if not text.startswith('#include "attention.h"')]
+    kernels = [text for text in built if '#include "attention.h"' not in text]
     assert kernels and all(text in file.read_text() for text in kernels)
     assert target == "cpu" or "tl.dot" in ast.unparse(ast.parse(file.read_text()))
 
