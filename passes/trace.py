@@ -129,7 +129,8 @@ def trace(gm: GraphModule, inputs: Sequence[Any], expand_flex: bool = True) -> G
             if getattr(x, "requires_grad", False):
                 fakes[i] = gradients.like(x.detach(), x) if differentiate else x.detach()
         sources = [getattr(x, "requires_grad", False) for x in fakes]  # before any is written
-        traced = make_fx(retrace.run)(*fakes)
+        # With no table at all, torch 2.14 turns `detach` into an alias.
+        traced = make_fx(retrace.run, decomposition_table={})(*fakes)
         if torch.is_grad_enabled() != grad:
             raise Decline("the graph leaves the grad mode changed")
         _without_restrides(traced.graph)
