@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import compiler, lowering
+from compile_paged import compiler, lowering, ops
 from compile_paged.compiler import Compilation
 from compile_paged.export import importer
 from compile_paged.lowering import fallible
@@ -92,11 +92,11 @@ def build(
 
 def _can_optimise(inputs: Sequence[Any], options: Options) -> bool:
     """Whether there is a next compiler. Raises if the options cannot be met."""
-    from compile_paged import handover  # slow to import
+    from compile_paged.hpu import backend as gaudi  # slow to import
 
-    device = handover.device_of(inputs)
+    device = ops.device_of(inputs)
     lowering.resolve(options.target, device)
-    handover.check(device, options)
+    gaudi.check(device, options.target)
     if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
         notices.warn(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
         return False

@@ -17,12 +17,10 @@ from compile_paged import lowering
 from compile_paged.options import Options
 from compile_paged.passes import aliasing, flex, nodes, pipeline, subclasses, trace
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scratch
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.rewrite import emit, prune
 from compile_paged.passes.rewrite.calls import OpCall
 from compile_paged.report import findings, misses
-from compile_paged.report.findings import device_of
 from compile_paged.report.outcome import Outcome
 from compile_paged.report.records import Report
 
@@ -104,11 +102,8 @@ def _rewrite(
     if not plan.fusions:
         return result
     for fusion in plan.fusions:
-        call = plan.calls[fusion]
-        result.declined[fusion] = _assign(call, device_of(fusion), options)
-        for name in call.inputs:
-            if isinstance(name, Scratch):
-                _assign(plan.calls[name], device_of(fusion), options)
+        for call in result.calls(fusion):  # the last is the op itself
+            result.declined[fusion] = _assign(call, findings.device_of(fusion), options)
     graph = emit.emit(plan.scene, plan.order, plan.calls)
     prune.prune(graph)
     if flex.is_left(graph):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,8 +17,10 @@ from compile_paged.lowering.fallible import Fallible
 
 Ints = tuple[int, ...]
 Layout = tuple[Ints, Ints, torch.dtype]
+Plan = tuple[Ints, list[Layout], int, list[tuple[int, Ints]]]
 
 _library = torch.library.Library("paged", "DEF")
+_CPU = torch.device("cpu")
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 
 
@@ -57,24 +59,28 @@ def _kernels(text: str, device: torch.device) -> list[lowering.Kernel]:
     return [_kernel(*pair, device, program.workspace, program.strict).launch for pair in pairs]
 
 
-@functools.lru_cache(maxsize=16384)
-def _plan(text: str, arguments: tuple[int, ...]) -> tuple[tuple[int, ...], list[Layout], int]:
-    program = _program(text)
+@functools.lru_cache(maxsize=4096)
+def _plans(text: str) -> Callable[[Ints], Plan]:
+    """Only recent sizes are kept: a cache that grows sets off Python's collector while serving."""
+    return functools.lru_cache(maxsize=16)(functools.partial(_plan, _program(text)))
+
+
+def _plan(program: Program, arguments: Ints) -> Plan:
     sizes = tuple(scalar.evaluate(e, arguments) for e in program.sizes)
-    return (
-        sizes,
-        [_layout(a, arguments) for a in program.outputs + program.scratch],
-        len(program.outputs),
-    )
+    layouts = [_layout(array, arguments) for array in program.outputs + program.scratch]
+    strides = [(i, tuple(scalar.evaluate(n, arguments) for n in x)) for i, x in program.computed]
+    return sizes, layouts, len(program.outputs), strides
 
 
-def _device(tensors: Sequence[Tensor]) -> torch.device:
+def device_of(values: Sequence[Any]) -> torch.device:
     """Index tensors and scalars may sit on the CPU beside a cache that does not."""
-    return next((t for t in tensors if not t.is_cpu), tensors[0]).device
+    return next((x.device for x in values if isinstance(x, Tensor) and not x.is_cpu), _CPU)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     """All that the tensor spans, since addresses follow its strides."""
+    if tensor.numel() == 1:  # by value: a copy would wait for the device, and cannot be captured
+        return torch.full((1,), tensor.item(), dtype=tensor.dtype, device=device)
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,)).to(device)
 
@@ -85,10 +91,22 @@ def _empty(device: torch.device, shape: Ints, strides: Ints, dtype: torch.dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
+def _restrided(tensor: Tensor, strides: Ints) -> Tensor:
+    """An update in place that is made functional, or a decomposition, may change the strides."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(a == b or n == 1 for n, a, b in axes):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def _run(
     tensors: list[Tensor], arguments: Sequence[int], text: str, device: torch.device
 ) -> list[Tensor]:
-    sizes, layouts, count = _plan(text, tuple(arguments))
+    """Leaves in `tensors` the copies that it had to make."""
+    sizes, layouts, count, computed = _plans(text)(tuple(arguments))
+    for slot, strides in computed:
+        if tensors[slot].stride() != strides:
+            tensors[slot] = _restrided(tensors[slot], strides)
     arrays = [_empty(device, *layout) for layout in layouts]
     buffers = [t if t.device == device else _moved(t, device) for t in tensors] + arrays
     for kernel in _kernels(text, device):
@@ -97,16 +115,20 @@ def _run(
 
 
 def _pure(inputs: list[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
-    return _run(inputs, sizes, program, _device(inputs))
+    return _run([*inputs], sizes, program, device_of(inputs))
 
 
 def _pure_fake(inputs: list[Tensor], sizes: Sequence[int], program: str) -> list[Tensor]:
     layouts = (_layout(array, sizes) for array in _program(program).outputs)
-    return [torch.empty_strided(*layout, dtype=t, device=_device(inputs)) for *layout, t in layouts]
+    device = device_of(inputs)
+    return [torch.empty_strided(*layout, dtype=t, device=device) for *layout, t in layouts]
 
 
 def _store(targets: list[Tensor], inputs: list[Tensor], sizes: Sequence[int], program: str) -> None:
-    _run([*targets, *inputs], sizes, program, targets[0].device)
+    _run(tensors := [*targets, *inputs], sizes, program, targets[0].device)
+    for target, written in zip(targets, tensors, strict=False):
+        if written is not target:
+            target.copy_(written)
 
 
 def _define(name: str, schema: str, real: Any, fake: Any) -> torch_compat.OpOverload:

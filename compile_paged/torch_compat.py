@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher as enable_python_dispatcher
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import convert_frame as convert_frame
 from torch._dynamo import eval_frame as eval_frame
 from torch._dynamo import lookup_backend as lookup_backend
@@ -44,10 +45,11 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as ELEMENTWISE_T
 from torch._prims_common import elementwise_dtypes as elementwise_dtypes
 from torch._subclasses import FakeTensor as FakeTensor
 from torch._subclasses import FakeTensorMode as FakeTensorMode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
@@ -64,12 +66,14 @@ is_wrapper_subclass = is_traceable_wrapper_subclass
 disable_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 cached_code = eval_frame._debug_get_cache_entry_list
+make_fx_on_fakes = functools.partial(make_fx, tracing_mode="fake", _allow_non_fake_inputs=True)
 EXTENSION_FILE = torch._C.__file__  # the library that links torch's own OpenMP
 
 _ON_DEMAND = {
     "CustomGraphPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     "FallbackKernel": "torch._inductor.ir:FallbackKernel",
     "GraphLowering": "torch._inductor.graph:GraphLowering",
+    "InductorError": "torch._inductor.exc:InductorError",
     "InvalidCxxCompiler": "torch._inductor.exc:InvalidCxxCompiler",
     "LoweringException": "torch._inductor.exc:LoweringException",
     "V": "torch._inductor.virtualized:V",
@@ -100,14 +104,7 @@ def __getattr__(name: str) -> Any:
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Compute for real, in the middle of a trace."""
-    with unset_fake_temporarily(), _disable_current_modes():
-        yield
-
-
-@contextlib.contextmanager
-def as_retraced() -> Iterator[None]:
-    """The modes of a retraced graph, which holds its casts already and has no gradients."""
-    with torch.no_grad(), disable_autocast():
+    with fake_tensor.unset_fake_temporarily(), _disable_current_modes():
         yield
 
 
@@ -135,13 +132,34 @@ def without_autocast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(was)
 
 
+_from_cache = FakeTensorMode._get_output_tensor_from_cache_entry
+
+
+def _view_from_cache(mode: FakeTensorMode, *found: Any) -> Any:
+    """Torch allocates a cached view and then moves it, and sizes a symbolic storage for each."""
+    _, entry, key, _, args = found
+    layout, base = entry.metadata, None if entry.view_idx is None else args[entry.view_idx]
+    is_plain = base is not None and not (base.is_complex() or base.is_neg() or layout.is_neg)
+    if base is None or not is_plain or layout.dtype != base.dtype:
+        return _from_cache(mode, *found)
+    shape, strides, (offset,) = (
+        [n if isinstance(n, int) else n.extract(key, mode.shape_env) for n in sizes]
+        for sizes in (layout.shape, layout.stride, [layout.storage_offset])
+    )
+    with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(mode):
+        view = torch.ops.aten.as_strided.default(base, shape, strides, offset)
+    return FakeTensor(mode, view, layout.device)
+
+
 @contextlib.contextmanager
 def quick_tracing() -> Iterator[None]:
     """Work out each sum, product or comparison of sizes once, and not again in every layer.
 
-    Nor is each tensor's memory format worked out for `tensor_meta`, which nobody reads.
+    Nor is each tensor's memory format worked out, for `tensor_meta`, which nobody reads, or for a
+    cache key, which holds the strides as well.
     """
     known: dict[Any, Any] = {}
+    symbols = functools.cache(lambda x: x.free_symbols)
     tracer = functools.partial(torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey.PROXY)
 
     def remembering(method: Any) -> Any:
@@ -156,7 +174,9 @@ def quick_tracing() -> Iterator[None]:
         return call
 
     def maybe_as_int(a: Any) -> int | None:
-        x = a._expr if a._expr.is_Integer else a.expr
+        x = a._expr
+        if not x.is_Integer and not a.shape_env.replacements.keys().isdisjoint(symbols(x)):
+            x = a.expr
         return int(x) if x.is_Integer else None
 
     def wrap_int(a: SymNode, n: int, wrap: Any = SymNode.wrap_int) -> SymNode:
@@ -169,7 +189,12 @@ def quick_tracing() -> Iterator[None]:
     methods = {f"_{name}": remembering(getattr(SymNode, f"_{name}")) for name in names}
     methods |= {"maybe_as_int": maybe_as_int, "wrap_int": wrap_int}
     describing = "torch.fx.experimental.proxy_tensor._extract_tensor_metadata"
-    with mock.patch.multiple(SymNode, **methods), mock.patch(describing, lambda x: None):
+    with (
+        mock.patch.multiple(SymNode, **methods),
+        mock.patch(describing, lambda x: None),
+        mock.patch.object(fake_tensor, "suggest_memory_format", lambda x: torch.contiguous_format),
+        mock.patch.object(FakeTensorMode, _from_cache.__name__, _view_from_cache),
+    ):
         yield
 
 

@@ -17,7 +17,7 @@ Kernel = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
 """Runs a step on the op's buffers and sizes, each in slot order."""
 
 NAMES = ("cuda", "triton", "cpu", "aiter", "hpu", "reference")
-_NEXT = {"cuda": "triton", "aiter": "triton", "triton": "reference", "cpu": "reference"}
+_NEXT = {"cuda": "triton", "aiter": "triton", "hpu": None, "reference": None}
 
 
 class Target(Protocol):
@@ -49,7 +49,7 @@ def target(name: str) -> Target:
 
 def after(name: str) -> str | None:
     """The target to ask when this one declines or fails."""
-    return _NEXT.get(name)
+    return _NEXT.get(name, "reference")
 
 
 def resolve(name: str, device: torch.device) -> str:
@@ -83,7 +83,7 @@ def choose(step: Step, asked: str, device: torch.device) -> tuple[str, dict[str,
     name = resolve(asked, device) if asked == "auto" else asked
     while reason := objection(target(name)):
         declined[name] = reason
-        if name not in _NEXT:
+        if (following := after(name)) is None:
             raise NotImplementedError(f"target {name!r} declined: {reason}")
-        name = _NEXT[name]
+        name = following
     return name, declined

@@ -13,7 +13,7 @@ import torch
 from sympy.logic.boolalg import BooleanAtom
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import Expr, const, depends, find
+from compile_paged.ir.expr import ONE, Expr, const, depends, find, var
 from compile_paged.ir.operations import Op
 
 P = TypeVar("P")
@@ -57,6 +57,15 @@ def without_runs(step: T) -> T:
     rows = tuple(v for v in step.rows if v is not token)
     step = dataclasses.replace(step, batch=(token, *step.batch), rows=rows, runs=None)
     return substituted(step, named)
+
+
+def as_indexer(step: spec.Matmul) -> spec.Indexer:
+    """For a target with no kernel of its own: one head's product is an indexer's logit."""
+    product = spec.dot_slot(0)
+    fields = vars(substituted(step, {product: spec.LOGIT}))
+    return spec.Indexer(
+        **fields, head=var("h", ONE), term=product, logit=spec.HEAD_SUM, fill=scalar.F0, rank=None
+    )
 
 
 def is_normalised(step: spec.Attention) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from compile_paged.ir import algebra
+from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import INT, Expr, make, size
 from compile_paged.ir.operations import Op
 
@@ -22,6 +22,25 @@ def kind(e: Expr, wide: bool) -> torch.dtype:
         return torch.float32 if e.is_float else torch.bool
     low, high = interval(e, wide)
     return torch.int32 if low >= -(1 << 31) and high < 1 << 31 else INT
+
+
+def unwrapped(mask: Expr, key: Expr) -> tuple[Expr, Expr]:
+    """`mask` with no sum that wraps along the key, and the condition under which it is the same."""
+    modest: list[Expr] = []
+
+    def rule(e: Expr) -> Expr | None:
+        if e.op != Op.CAST or e.dtype not in (torch.int32, INT) or not e.args[0].is_int:
+            return None
+        position, rest = algebra.partition(e.args[0], [key])
+        if position not in (key, algebra.mul(key, -1)):
+            return None
+        start, room = scalar.cast(rest, e.dtype), LIMIT - 1
+        for order, end in (("ge", -room), ("le", room)):
+            modest.append(scalar.compare_as_given(order, start, algebra.lift(end)))
+        modest.append(scalar.compare(Op.LE, key.extent, algebra.lift(LIMIT)))
+        return algebra.add(position, algebra.minimum(algebra.maximum(start, -room), room))
+
+    return scalar.transform(rule)(mask), scalar.all_of(*modest)
 
 
 def _capped(e: Expr) -> Expr:

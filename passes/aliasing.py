@@ -172,9 +172,12 @@ class Guard:
         """`compiled` where the inputs lie as traced, and otherwise what is right for them."""
         if len(self._watched) < 2 and not self._pinned:
             return compiled
+        is_apart, watched = not self.traced.relative, self._watched
 
         @functools.wraps(compiled, updated=())
         def call(*args: Any) -> Any:
+            if is_apart and len({storage_id(args[i]) for i in watched}) == len(watched):
+                return compiled(*args)  # the usual case, in which a microsecond counts
             if (placement := self.placement(args)) == self.traced:
                 return compiled(*args)
             if placement.relative == self.traced.relative:

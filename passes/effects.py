@@ -28,11 +28,13 @@ class Effect(Flag):
     KINKS = auto()  # nor even smooth, as a rectifier is not
     REDUCES = auto()
     SUMS = auto()
+    MAXIMISES = auto()
     CONTRACTS = auto()  # a sum of products of two tensors
     ATTENDS = auto()  # a sum of exponentials times a tensor
 
 
 UNKNOWN = Effect(0)
+_KINDS = {"sum": Effect.SUMS, "max": Effect.MAXIMISES}
 _LINEAR = ("load", "buffer", "const", "cast", "bitcast", "add", "mul", "truediv", "neg")
 # Their rules refuse some uses, or fold on an axis of one element. A miss must still be explained.
 _FAMILIES = {
@@ -93,7 +95,8 @@ class Effects:
             return Effect.CONTRACTS
         if find(Op.LOAD, element):  # a normalisation
             return Effect.CURVES
-        return Effect.REDUCES | (Effect.SUMS if len(sums) == len(reductions) else UNKNOWN)
+        kinds = {_KINDS.get(c.attr.kind, UNKNOWN) for c in reductions}
+        return Effect.REDUCES | (kinds.pop() if len(kinds) == 1 else UNKNOWN)
 
 
 def _factors(e: Expr) -> list[Expr]:

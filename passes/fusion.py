@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.fx import Graph, Node
 
-from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import ONE, Expr, buffer
+from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir.expr import ONE, Axis, Expr, buffer
 from compile_paged.ir.spec import Array, Step, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.lift import digits
+from compile_paged.passes.lift.lifter import Index, Lifter
 from compile_paged.passes.memory import Memory
 from compile_paged.passes.sizes import Sizes
 from compile_paged.passes.survey import Survey
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,15 @@ def scratch(
     return buffer(Scratch(label, owner, array), dtype), address
 
 
+def substituted(part: T, values: Mapping[Expr, Expr]) -> T:
+    return spec.map_expressions(part, scalar.transform(values.get))
+
+
+def named(part: T, rows: Sequence[Expr], columns: Sequence[Expr]) -> T:
+    """With its axes named for their roles, so that equal computations have equal specs."""
+    return substituted(part, digits.rename(rows, Axis.ROW) | digits.rename(columns, Axis.COLUMN))
+
+
 @dataclass(eq=False)
 class Fusion:
     """Steps whose buffers and sizes are still named after the graph's nodes and symbols."""
@@ -81,6 +94,10 @@ class Scene:
         self.replaced: set[Node] = set()  # later recognisers must not look inside these
         self.expanded: set[Node] = set()  # keys and values that an `mla_expand` gives
         self.loaded: set[Node] = set()  # what the fused ops so far read
+
+    def lifter(self, place: Node, inline: Callable[[Node, Index], bool]) -> Lifter:
+        """For an op that will run just before `place`."""
+        return Lifter(self.memory, self.sizes, self.memory.position[place], inline)
 
     def result(self, name: Result, index: tuple[Expr, ...], value: Expr, *columns: Expr) -> Store:
         """The store that gives a node its value, with eager's strides."""

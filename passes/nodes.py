@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
 from compile_paged.torch_compat import HigherOrderOperator, OpOverload, schema_of, tree_leaves
 
+T = TypeVar("T")
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
 GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
 INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")
 REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "logsumexp"}
-RANKINGS = {"topk", "sort", "argsort", "kthvalue", "argmax", "argmin"}
 SIZE_QUERIES = {"sym_size", "sym_stride", "sym_numel", "sym_storage_offset"}
 _SHAPE_ONLY = {f"{fill}_like" for fill in ("empty", "zeros", "ones", "full")}
 _SHAPE_ONLY |= {f"new_{fill}" for fill in ("empty", "zeros", "ones", "full")} | SIZE_QUERIES
@@ -82,6 +83,19 @@ def reads_data(node: Node) -> bool:
 
 def readers(node: Node) -> list[Node]:
     return list(filter(reads_data, node.users))
+
+
+def reach(starts: Iterable[T], step: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """`starts` and all that `step` leads to from them, each once and as it is found."""
+    found = dict.fromkeys(starts)
+    pending = list(found)
+    yield from found
+    while pending:
+        for x in step(pending.pop()):
+            if x not in found:
+                found[x] = None
+                pending.append(x)
+                yield x
 
 
 def declares_view(node: Node) -> bool:

@@ -11,9 +11,10 @@ from torch.fx import Graph, Node
 from compile_paged.ir import spec
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Fusion, Scene, Scratch
 from compile_paged.passes.lift.lifter import refs
-from compile_paged.passes.recognise import attention, causes, expand, indexer, stores, tiles
+from compile_paged.passes.recognise import attention, expand, indexer, stores, tiles
 from compile_paged.passes.rewrite import batching, calls, chunks, scan
 from compile_paged.passes.rewrite.schedule import Item, Schedule
 from compile_paged.passes.survey import Role
@@ -92,11 +93,8 @@ class _Search:
         for root in survey.attention:
             self.attempt("attention", root, attention.recognise)
         for root in sorted(scene.loaded - scene.replaced, key=scene.memory.when, reverse=True):
-            if survey[root] & Role.STATISTIC and survey.reduces(root):
+            if survey[root] & Role.STATISTIC and survey.does(root, Effect.REDUCES):
                 self.attempt("attention", root, attention.recognise)
-        for root in survey.unweighted:
-            if root not in self.absorbed and (why := causes.no_softmax(scene, root)):
-                self.refusals.setdefault(root, Refusal("attention", root, why))
 
     def writes(self) -> None:
         """Every write to a cache is replaced: one left to Inductor would bring back a full copy."""
@@ -111,10 +109,6 @@ class _Search:
             if known.storage[write] in caches:
                 self.absorbed.discard(write)
                 self.attempt("cache_write", write, stores.recognise)
-        for copy in filter(known.is_update, sorted(caches, key=known.when)):
-            advice = "write in place, as in `cache[block, offset] = new`"
-            why = Decline("the whole cache is copied here", advice=advice)
-            self.refusals[copy] = Refusal("cache_write", copy, why)
 
     def _fills_a_cache(self, write: Node) -> bool:
         if nodes.name(write) in nodes.INDEXED:
@@ -136,7 +130,7 @@ class _Search:
         for node in scene.survey.gathers:
             if node not in self.absorbed and nodes.value(node).itemsize < 8:
                 top = tiles.follow(scene, node, functools.partial(_dequantises, scene))[-1]
-                if not any(nodes.name(user) in nodes.PRODUCTS for user in top.users):
+                if not any(scene.survey.does(user, Effect.CONTRACTS) for user in top.users):
                     self.attempt("cache_gather", top, stores.gather)
 
 

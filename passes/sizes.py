@@ -46,6 +46,7 @@ class Sizes:
         self._known: dict[sympy.Expr, Expr] = {}
         self._shapes: dict[Node, tuple[Expr, ...]] = {}
         self._pinned: dict[sympy.Expr, int | None] = {}
+        self._required: list[sympy.Expr] = []
         self._layouts: set[sympy.Symbol] = set()  # those in a shape, a stride or an offset
         for node in graph.nodes:
             self._note(node)
@@ -111,7 +112,7 @@ class Sizes:
 
     def hint(self, symbol: sympy.Symbol) -> Any:
         """The value in the traced call; None for one that depends on tensor contents."""
-        return self._env.backed_var_to_val.get(symbol)
+        return self._env and self._env.backed_var_to_val.get(symbol)
 
     def of(self, x: Any) -> Expr:
         """An int, a SymInt or a node that holds one."""
@@ -188,6 +189,16 @@ class Sizes:
         if any(e.op != Op.CONST for e in extents):
             raise Decline("a head size depends on the contents of a tensor")
 
+    def guard_equal(self, a: Expr, b: Expr) -> bool:
+        """Whether a guard will hold two extents equal. None can, if they depend on tensor data."""
+        if a is b or math.isnan(self.traced(a) + self.traced(b)):
+            return a is b
+        if self.traced(a) != self.traced(b):
+            raise Decline(f"lengths of {self.traced(a)} and {self.traced(b)} should be equal")
+        given = {e: x for x, e in self._known.items()}
+        self._required.append(sympy.Eq(given.get(a, a.attr), given.get(b, b.attr)))
+        return True
+
     def prefer_constant(self, *extents: Expr) -> None:
         """Fix these, except for what looks like a batch size, a table width or a pool."""
         self._fix(self._backed(extents) - (self._varying - self._shared))
@@ -241,6 +252,8 @@ class Sizes:
         return scalar.evaluate(e, {s: int(v) for s, v in hints.items()})
 
     def install_guards(self) -> None:
+        for fact in self._required:
+            self._env.evaluate_expr(fact)
         for x, value in self._pinned.items():
             if value and all(self.hint(symbol) is not None for symbol in x.free_symbols):
                 self._env.evaluate_expr(sympy.Eq(x, value))

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.effects import Effect, Effects
+from compile_paged.passes.lift.lifter import RULES
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import tree_leaves
 
@@ -55,13 +56,12 @@ class Survey:
         self.indexer: set[Node] = set()  # sums of rectified scores
         self.pooled: set[Node] = set()  # reductions of probabilities, and whatever is ranked
         self.projections: list[Node] = []  # products with gathered rows
-        self.unweighted: list[Node] = []  # products of pages and scores that met no softmax
         self.gathers: list[Node] = []
         # A 16-bit maximum is a shift only for scores that every op rounds as eager does.
         self.after_narrow_peak: set[Node] = set()
         self._stored: dict[Node, Role] = {}  # what was written into an intermediate
         for node in graph.nodes:
-            if nodes.name(node) in nodes.RANKINGS and node is nodes.producer(node):
+            if ranks(node):
                 self._ranked(nodes.operands(node)[0])
             if nodes.is_tensor(node):
                 self.roles[node] = self._role(node)
@@ -75,15 +75,16 @@ class Survey:
             return NONE
         return self.roles[node] | self._stored.get(self.memory.storage[node], NONE)
 
-    def reduces(self, node: Node) -> bool:
+    def does(self, node: Node, effect: Effect) -> bool:
+        """Whether any of the operation's results has this effect."""
         results = [node] if nodes.is_tensor(node) else filter(nodes.is_tensor, node.users)
         own = (x for x in results if nodes.producer(x) is nodes.producer(node))
-        return any(self.effects[x] & Effect.REDUCES for x in own)
+        return any(not memory.is_view(x) and self.effects[x] & effect for x in own)
 
     def _follows_narrow_peak(self, node: Node) -> bool:
         soft = [x for x in nodes.operands(node) if self[x] & Role.SOFT]
-        is_peak = nodes.name(node) in ("max", "amax") and nodes.value(node).itemsize == 2
-        return any(is_peak or x in self.after_narrow_peak for x in soft)
+        is_peak = soft and nodes.value(node).itemsize == 2 and self.does(node, Effect.MAXIMISES)
+        return bool(is_peak) or not self.after_narrow_peak.isdisjoint(soft)
 
     def _role(self, node: Node) -> Role:
         base = self.memory.base[node]
@@ -136,8 +137,6 @@ class Survey:
             if x & Role.PROBABILITIES and not y & Role.PROBABILITIES and is_value:
                 self.attention.append(node)
                 return NONE
-        if a & b & Role.PAGED and both & Role.SCORES and not both & Role.PROBABILITIES:
-            self.unweighted.append(node)
         has_pages = any(x & Role.PAGED and x & Role.GATHERED and not x & Role.SOFT for x in (a, b))
         if both & Role.RECTIFIED and not both & Role.PROBABILITIES and not has_pages:
             self.indexer.add(node)
@@ -179,17 +178,23 @@ class Survey:
 
     def _ranked(self, ranked: Node) -> None:
         """Each sum or maximum on the way from a product of queries and keys to a ranking."""
-        pending, seen = [ranked], set()
-        while pending:
-            if (node := pending.pop()) in seen or not self[node] & Role.RANKABLE:
-                continue
-            seen.add(node)
-            pending += [x for x in self.memory.writes(node) if x in self.roles]
-            does = Effect(0) if memory.is_view(node) else self.effects[node]
-            if does & (Effect.REDUCES | Effect.CONTRACTS):
-                self.pooled.add(node)
-            if not does & Effect.CONTRACTS or node in self.indexer:
-                pending += nodes.operands(node)
+
+        def sources(node: Node) -> list[Node]:
+            is_first = self.does(node, Effect.CONTRACTS) and node not in self.indexer
+            found = [*self.memory.writes(node), *([] if is_first else nodes.operands(node))]
+            return [x for x in found if self[x] & Role.RANKABLE]
+
+        way = nodes.reach([ranked] if self[ranked] & Role.RANKABLE else [], sources)
+        self.pooled.update(x for x in way if self.does(x, Effect.REDUCES | Effect.CONTRACTS))
+
+
+def ranks(node: Node) -> bool:
+    """Whether it gives places along an axis of floats, in a way that no lift rule describes."""
+    if not nodes.schema(node) or nodes.name(node) in RULES or "dim" not in nodes.arguments(node):
+        return False
+    has_floats = any(nodes.value(x).is_floating_point() for x in nodes.operands(node)[:1])
+    results = tree_leaves(nodes.value(node))
+    return has_floats and any(getattr(x, "dtype", None) == torch.int64 for x in results)
 
 
 def _pools_rows(node: Node, role: Role) -> bool:

@@ -23,6 +23,22 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def loads_stay_inside(monkeypatch):
+    """`reference` clamps an address at which a kernel would read other memory."""
+    from compile_paged.lowering.reference.grid import Grid, memory
+
+    def checked(grid, e, dtype, load=Grid._load):
+        source, offset = e.args[0], grid(e.args[1])
+        for tensor, chosen in grid._options(source):
+            outside = (offset < 0) | (offset >= len(memory(tensor, dtype)))
+            used = grid.used if chosen is None else grid.used & chosen
+            assert not outside.any() or not (outside & used).any(), f"a load outside {source}"
+        return load(grid, e, dtype)
+
+    monkeypatch.setattr(Grid, "_load", checked)
+
+
 @pytest.fixture
 def must_fuse(monkeypatch):
     """Fails a test in which no fused op ran, since Inductor alone gives right results too."""

@@ -24,10 +24,10 @@ def fused(fn, *, target="auto", dynamic=None, fullgraph=False):
     return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph), report
 
 
-def check(fn, *args, tolerance=2e-4, **settings):
+def check(fn, *args, tolerance=2e-4, route=fused, **settings):
     """Assert eager's results, strides and mutations, and return the report."""
     copies = copy.deepcopy(args)
-    compiled, report = fused(fn, **settings)
+    compiled, report = route(fn, **settings)
     with torch.no_grad():
         want, got = (fn(*copies), copies), (compiled(*args), args)
     for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):

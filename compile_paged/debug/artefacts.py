@@ -16,7 +16,7 @@ from compile_paged.ir.formula import describe
 from compile_paged.ir.spec import Step
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import source_of
-from compile_paged.passes.fusion import Fusion, Scratch
+from compile_paged.passes.fusion import Fusion
 from compile_paged.passes.rewrite import emit
 from compile_paged.passes.rewrite.calls import OpCall
 from compile_paged.report import findings
@@ -55,11 +55,10 @@ class Artefacts:
         self.kernels: dict[tuple[Step, str], Kernel] = {}
         self.kernels_of: dict[OpCall, list[Kernel]] = {}
         for fusion in done.fusions:
-            assert done.plan is not None
-            call = done.plan.calls[fusion]
-            for name in call.inputs:
-                if isinstance(name, Scratch) and done.plan.calls[name] not in self.kernels_of:
-                    self._add(done.plan.calls[name], "mask_bounds", fusion)
+            *scans, call = done.calls(fusion)
+            for scan in scans:
+                if scan not in self.kernels_of:
+                    self._add(scan, "mask_bounds", fusion)
             self._add(call, fusion.kind, fusion)
 
     @functools.cached_property

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import linecache
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import basename
 
 import jinja2
 from torch.fx import Node
@@ -45,11 +45,7 @@ def render(artefacts: Artefacts, function: str, files: list[str]) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"short": records.short, "bytes": records.byte_size}
-    environment.filters |= {
-        "base": os.path.basename,
-        "code": records.code_at,
-        "plural": records.plural,
-    }
+    environment.filters |= {"base": basename, "code": records.code_at, "plural": records.plural}
     return environment.get_template("page.html.jinja").render(
         function=function,
         summary=found.summary(),

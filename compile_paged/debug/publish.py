@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import torch
 
@@ -18,9 +18,9 @@ from compile_paged.compiler import Compilation
 from compile_paged.debug import page
 from compile_paged.debug.artefacts import Artefacts
 from compile_paged.report import notices
+from compile_paged.report.notices import log
 from compile_paged.torch_compat import TracingContext, trace_structured
 
-log = logging.getLogger("compile_paged")
 Folder = str | os.PathLike[str]
 Printer = Callable[[torch.fx.GraphModule], str | None]
 
@@ -42,11 +42,9 @@ def publish(done: Compilation, dump_dir: Folder | None, as_mlir: Printer) -> Non
 
 def _trace(artefacts: Artefacts) -> None:
     for path, text in artefacts.files().items():
-        stem, suffix = PurePosixPath(path).with_suffix(""), PurePosixPath(path).suffix
-        metadata = {
-            "name": f"compile_paged_{'_'.join(stem.parts)}",
-            "encoding": "json" if suffix == ".json" else "string",
-        }
+        stem, suffix = path.replace("/", "_").rsplit(".", 1)
+        encoding = "json" if suffix == "json" else "string"
+        metadata = {"name": f"compile_paged_{stem}", "encoding": encoding}
         trace_structured("artifact", metadata.copy, payload_fn=text)
 
 

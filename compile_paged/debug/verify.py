@@ -7,6 +7,7 @@ the same bits, and roundings do not add up from layer to layer.
 from __future__ import annotations
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 1e-3}
 _HUGE = 1e4  # a fill in a result, or garbage in a cache: no guide to the size of errors
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_Written = tuple[Fusion, Node]  # an op, and a storage that it writes
 _ARITHMETIC = {"sdpa", "mul", "div", "add", "sub", *nodes.PRODUCTS}
 
 
@@ -39,9 +41,8 @@ class _Record:
 
     inputs: dict[Node, Tensor] = dataclasses.field(default_factory=dict)
     results: dict[Result, Tensor] = dataclasses.field(default_factory=dict)
-    changes: dict[tuple[Fusion, Node], tuple[Tensor, Tensor]] = dataclasses.field(
-        default_factory=dict
-    )  # for each storage, the places and the new values of the bytes that changed
+    # For each storage, the places and the new values of the bytes that changed.
+    changes: dict[_Written, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
 
 
 def runner(done: Compilation) -> Callable[..., Any]:
@@ -49,9 +50,7 @@ def runner(done: Compilation) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         record, shadows = _Record(), _shadows(args, written)
-        device = max(
-            (x.device for x in args if isinstance(x, Tensor)), key=lambda d: d.type != "cpu"
-        )
+        device = ops.device_of(args)
         if device.type == "meta":
             return _Fused(done, record).module(*args)
         # Both runs draw the same random numbers.
@@ -131,21 +130,19 @@ class _Original(_Run):
         super().__init__(done.traced, done, record)
         self.owner: dict[Node, tuple[Fusion, Fusion]] = {}  # the op, and the match within it
         self.regions: set[Node] = set()
-        self.pending: dict[tuple[Fusion, Node], list[Node]] = {}  # the writes yet to be made
+        self.pending: dict[_Written, list[Node]] = defaultdict(list)  # the writes yet to be made
         for fusion in done.fusions:
             for part in fusion.parts or [fusion]:
                 self.owner.update(dict.fromkeys(part.replaces, (fusion, part)))
                 if not self.calls[fusion].written:
                     self.regions.update(part.region, part.replaces)
             for write in filter(memory.changes_data, fusion.replaces):
-                self.pending.setdefault((fusion, self.scene.memory.storage[write]), []).append(
-                    write
-                )
+                self.pending[fusion, self.scene.memory.storage[write]].append(write)
         sweep = Sweep(Inputs.of(done.original, self.scene.memory), ends=set())
         flows = sweep.flows.items()
         self.cached = {n for n, f in flows if f.reads and not (f.products or f.is_weight)}
         self.precise: dict[Node, Any] = {}
-        self.expected: dict[tuple[Fusion, Node], tuple[Tensor, list[tuple[Node, Tensor]]]] = {}
+        self.expected: dict[_Written, tuple[Tensor, list[tuple[Node, Tensor]]]] = {}
 
     def run_node(self, node: Node) -> Any:
         if node in self.owner and memory.changes_data(node):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -33,18 +33,24 @@ class Call:
         written = len(lists[0]) if len(lists) > 1 else 0
         return Call([x for xs in lists for x in xs], written, list(arguments), codec.decode(text))
 
-    @property
-    def device(self) -> torch.device:
-        candidates = self.tensors[: self.written] or self.tensors
-        return next((t for t in candidates if not t.is_cpu), candidates[0]).device
-
-    @property
-    def sizes(self) -> list[int]:
-        return [evaluate(e, self.arguments) for e in self.program.sizes]
-
 
 def is_fused(node: Node) -> bool:
     return node.target is ops.STORE or node.target in ops.PURE.values()
+
+
+@contextlib.contextmanager
+def laid_out(call: Call) -> Iterator[list[Tensor]]:
+    """The call's tensors, which a functional graph may address by their strides.
+
+    There, an update in place leaves a value that is laid out otherwise than its strides say.
+    """
+    tensors = list(call.tensors)
+    for slot in call.program.updated:
+        tensors[slot] = memory.copied(tensors[slot])
+    yield tensors
+    for target, written in zip(call.tensors[: call.written], tensors, strict=False):
+        if written is not target:
+            target.copy_(written)
 
 
 def expand(
@@ -54,13 +60,12 @@ def expand(
 
     `extra` buffers take the slots after the program's own.
     """
-    program = call.program
-    made = [
-        memory.allocate(array, call.arguments, call.device)
-        for array in program.outputs + program.scratch
-    ]
-    grid = Grid(memory.Memory([*call.tensors, *made, *extra], call.device, checks), call.sizes)
-    for number in range(len(program.steps)):
-        run(number, grid)
+    program, device = call.program, ops.device_of(call.tensors[: call.written] or call.tensors)
+    made = [memory.allocate(x, call.arguments, device) for x in program.outputs + program.scratch]
+    sizes = [evaluate(e, call.arguments) for e in program.sizes]
+    with laid_out(call) as tensors:
+        grid = Grid(memory.Memory([*tensors, *made, *extra], device, checks), sizes)
+        for number in range(len(program.steps)):
+            run(number, grid)
     pairs = zip(made, program.outputs, strict=False)
     return [memory.shaped(contents, array, call.arguments) for contents, array in pairs]

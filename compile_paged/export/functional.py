@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,34 +13,29 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_paged import ops
 from compile_paged.export import expansion
+from compile_paged.ir import codec
 from compile_paged.lowering.aten import memory, steps
 from compile_paged.lowering.aten.grid import Grid
-from compile_paged.passes import nodes
+from compile_paged.passes import nodes, trace
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import (
     FunctionalTensorMode,
-    as_retraced,
     detect_fake_mode,
     dispatch_functionalize,
     enable_python_dispatcher,
 )
 
-_library = torch.library.Library("paged", "FRAGMENT")
 
-
-def _stored(targets: list[Tensor], *rest: Any) -> list[Tensor]:
+@torch.library.custom_op("paged::stored", mutates_args=())
+def _stored(
+    targets: list[Tensor], inputs: list[Tensor], sizes: list[int], program: str
+) -> list[Tensor]:
     copies = [x.clone() for x in targets]
-    ops.STORE(copies, *rest)
+    ops.STORE(copies, inputs, sizes, program)
     return copies
 
 
-_library.define(
-    "stored(Tensor[] targets, Tensor[] inputs, SymInt[] sizes, str program) -> Tensor[]"
-)
-_library.impl("stored", _stored, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "paged::stored", lambda targets, *rest: [torch.empty_like(x) for x in targets], lib=_library
-)
+_stored.register_fake(lambda targets, *rest: [torch.empty_like(x) for x in targets])
 
 
 class _Whole(Interpreter):
@@ -48,12 +44,17 @@ class _Whole(Interpreter):
     def run_node(self, node: Node) -> Any:
         if not expansion.is_fused(node):
             return super().run_node(node)
-        *lists, sizes, program = self.fetch_args_kwargs_from_env(node)[0]
-        lists = [[memory.flat(x) for x in tensors] for tensors in lists]
-        if node.target is not ops.STORE:
-            return node.target(*lists, sizes, program)  # type: ignore[operator]
-        for old, new in zip(lists[0], torch.ops.paged.stored(*lists, sizes, program), strict=True):
-            old.copy_(new)
+        call = expansion.Call.of(self.fetch_args_kwargs_from_env(node)[0])
+        rest = call.arguments, codec.encode(dataclasses.replace(call.program, computed=()))
+        with expansion.laid_out(call) as tensors:
+            flat = list(map(memory.flat, tensors))
+            if node.target is not ops.STORE:
+                return node.target(flat, *rest)  # type: ignore[operator]
+            targets, inputs = flat[: call.written], flat[call.written :]
+            for old, new in zip(
+                targets, torch.ops.paged.stored(targets, inputs, *rest), strict=True
+            ):
+                old.copy_(new)
         return None
 
 
@@ -106,7 +107,7 @@ def functional(
     examples = [nodes.value(inputs[i]) for i in kept]
     mode = detect_fake_mode([nodes.value(x) for x in inputs])
     assert mode is not None
-    with as_retraced(), mode, enable_python_dispatcher():
+    with trace.modes(needs_grad=False), mode, enable_python_dispatcher():
         pure = dispatch_functionalize(run, FunctionalTensorMode())
         result: GraphModule = make_fx(pure, decomposition_table=dict(decompositions))(*examples)
         if expand:

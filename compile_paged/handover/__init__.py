@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from compile_paged import ops
 from compile_paged.handover import inductor
 from compile_paged.hpu import backend as gaudi
 from compile_paged.lowering import fallible
@@ -18,21 +19,10 @@ from compile_paged.torch_compat import RestartAnalysis
 Runner = Callable[..., Any]
 
 
-def device_of(inputs: Sequence[Any]) -> torch.device:
-    devices = {x.device for x in inputs if isinstance(x, torch.Tensor)} or {torch.device("cpu")}
-    return max(devices, key=lambda device: device.type != "cpu")
-
-
-def check(device: torch.device, options: Options) -> None:
-    """Raise if the next compiler cannot be used as this process is set up."""
-    if gaudi.is_wanted(device, options.target):
-        gaudi.check()
-
-
 def _compiled(
     gm: GraphModule, inputs: Sequence[Any], options: Options, rewritten: bool
 ) -> Runner | None:
-    if gaudi.is_wanted(device_of(inputs), options.target):
+    if gaudi.is_wanted(ops.device_of(inputs), options.target):
         return gaudi.runner(gm, inputs, rewritten)
     compile = inductor.compile_rewritten if rewritten else inductor.compile_original
     return compile(gm, inputs, options.inductor)

@@ -27,6 +27,8 @@ log = logging.getLogger("compile_paged")
 aten = torch.ops.aten
 _UPDATES = {"index_put", "_unsafe_index_put"}
 _UPDATES |= {f"{view}_scatter" for view in ("slice", "select", "diagonal", "as_strided")}
+_COMMON = {torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.bool}
+_COMMON |= {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8}
 
 
 class Reinplacing(CustomGraphPass):
@@ -87,9 +89,21 @@ class _Lowering(GraphLowering):
                 user.realize()
 
 
+class _WaryLowering(_Lowering):
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Inductor lowers some ops on rare types for which it then fails to write a kernel."""
+        node = self.current_node
+        tensors = filter(nodes.is_tensor, [node, *node.all_input_nodes])
+        is_rare = any(nodes.value(x).dtype not in _COMMON for x in tensors)
+        is_aten = isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+        if is_rare and is_aten and not (target.is_view or nodes.written(node)):
+            return fallback_handler(target, add_to_fallback_set=False)(*args, **kwargs)
+        return super().call_function(target, args, kwargs)
+
+
 @contextlib.contextmanager
-def applied() -> Iterator[None]:
+def applied(is_wary: bool) -> Iterator[None]:
     """Inductor's patterns skip ops on complex or E8M0 tensors, yet one must remove this op."""
     writes = torch.ops.higher_order.auto_functionalized_v2
-    with torch_compat.inductor_with(_Lowering, always_matched=writes):
+    with torch_compat.inductor_with(_WaryLowering if is_wary else _Lowering, always_matched=writes):
         yield

@@ -14,6 +14,7 @@ from compile_paged.handover import corrections
 from compile_paged.passes import trace
 from compile_paged.torch_compat import (
     FallbackKernel,
+    InductorError,
     OpOverload,
     V,
     compile_fx,
@@ -21,6 +22,7 @@ from compile_paged.torch_compat import (
     inductor_config,
     register_lowering,
     tree_leaves,
+    uncompiled,
 )
 
 Runner = Callable[..., Any]
@@ -59,8 +61,18 @@ def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, 
     hook = "post_grad_custom_post_pass"
     given = patches.get(hook, getattr(inductor_config, hook))
     patches = patches | {hook: corrections.Reinplacing(list(filter(None, tree_leaves(given))))}
-    with corrections.applied():
-        return compile_fx(gm, list(inputs), config_patches=patches)  # type: ignore[no-any-return]
+
+    def attempt(is_wary: bool) -> Runner:
+        with corrections.applied(is_wary):
+            compiled = compile_fx(gm, list(inputs), config_patches=patches)
+        # Dynamo turns itself off around our result, so Inductor's wrapper for that only costs time.
+        return uncompiled(compiled)  # type: ignore[no-any-return]
+
+    try:
+        return attempt(is_wary=False)
+    except InductorError:
+        corrections.log.info("Inductor failed, so ops on rare types run as in eager", exc_info=True)
+        return attempt(is_wary=True)
 
 
 def compile_rewritten(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:

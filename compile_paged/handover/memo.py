@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from compile_paged import compiler, handover, lowering, torch_compat
+from compile_paged import compiler, lowering, ops, torch_compat
 from compile_paged.compiler import Compilation
 from compile_paged.lowering import store
 from compile_paged.options import Options
@@ -75,7 +75,7 @@ class Memo:
     """The entries for one graph of Dynamo's, under everything that the passes can see of it."""
 
     def __init__(self, gm: GraphModule, inputs: Sequence[Any], options: Options) -> None:
-        self._gm, device = gm, handover.device_of(inputs)
+        self._gm, device = gm, ops.device_of(inputs)
         mode: Any = TracingContext.get().fake_mode
         self._sizes = mode.shape_env
         self._guarded = len(self._sizes.guards)
@@ -106,7 +106,7 @@ class Memo:
         examples = [node.meta.get("example_value") for node in gm.graph.nodes]
         is_kept = (
             len(examples) >= FEWEST_NODES
-            and handover.device_of(inputs).type in ("cpu", "cuda")
+            and ops.device_of(inputs).type in ("cpu", "cuda")
             and options.target != "hpu"
             and all(map(_is_plain, [*inputs, *examples]))
             and not any("unbacked_bindings" in node.meta for node in gm.graph.nodes)

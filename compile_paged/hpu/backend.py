@@ -17,9 +17,9 @@ def is_wanted(device: torch.device, target: str) -> bool:
     return device.type == "hpu" or target == "hpu"
 
 
-def check() -> None:
+def check(device: torch.device, target: str) -> None:
     """Raise if the bridge is in the mode that excludes `torch.compile`."""
-    if not bridge.absent():
+    if is_wanted(device, target) and not bridge.absent():
         bridge.require_mode(lazy=False)
 
 

@@ -10,7 +10,6 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_paged.export import expansion
 from compile_paged.export.sizes import dimensions, formula, symbols
@@ -19,8 +18,8 @@ from compile_paged.hpu.buckets import Values
 from compile_paged.lowering import hpu
 from compile_paged.lowering.aten import memory
 from compile_paged.lowering.aten.grid import Grid
-from compile_paged.passes import nodes
-from compile_paged.torch_compat import as_retraced, unregister_buffers
+from compile_paged.passes import nodes, trace
+from compile_paged.torch_compat import make_fx_on_fakes, unregister_buffers
 
 Compile = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -122,7 +121,7 @@ class Recipes:
         return torch.cat([contents, contents.new_zeros(length - len(contents))])
 
     def __call__(self, *args: Any) -> Any:
-        with as_retraced():
+        with trace.modes(needs_grad=False):
             values = self._bind(args)
             lengths = {count: count(args, values) for count in self._distinct_counts}
             rounded = values | {s: buckets.bucket(values[s]) for s in self._widths}
@@ -157,8 +156,7 @@ class Recipes:
 
         tensors = (x for x in inputs if isinstance(x, Tensor))
         table = {torch.ops.aten.index.Tensor: _subscript}
-        trace = make_fx(run, table, tracing_mode="fake", _allow_non_fake_inputs=True)
-        static: GraphModule = trace(*tensors)
+        static: GraphModule = make_fx_on_fakes(run, table)(*tensors)
         static.graph.eliminate_dead_code()
         static.recompile()
         unregister_buffers(static)

@@ -15,6 +15,7 @@ from compile_paged.ir.spec import (
     Scatter,
     Step,
     Store,
+    Tiled,
     expressions,
 )
 
@@ -81,7 +82,7 @@ class _Loops:
             yield self.store(product.store)
         yield from map(self.store, step.copies)
 
-    def tile(self, step: Attention | Indexer) -> Iterator[str]:
+    def tile(self, step: Tiled) -> Iterator[str]:
         if step.runs:
             yield self.text("request = {}", step.runs.value)
         yield (
@@ -91,7 +92,10 @@ class _Loops:
             yield self.text("    q = {}", dot.q)
             yield self.text("    k = {}", dot.k)
             yield f"    dot{i} = sum(q * k for {self.ranges(dot.axis)})"
-        yield from self.softmax(step) if isinstance(step, Attention) else self.logits(step)
+        if isinstance(step, Attention):
+            yield from self.softmax(step)
+        elif isinstance(step, Indexer):
+            yield from self.logits(step)
         yield from map(self.store, step.outputs)
 
     def softmax(self, step: Attention) -> Iterator[str]:

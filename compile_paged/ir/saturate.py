@@ -10,7 +10,7 @@ import dataclasses
 from typing import TypeVar
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import INT, Expr
+from compile_paged.ir.expr import FALSE, INT, Expr
 from compile_paged.ir.operations import Op
 
 T = TypeVar("T")
@@ -38,6 +38,21 @@ def saturated(step: T) -> T:
     if isinstance(step, spec.Tiled) and isinstance(result, spec.Tiled):
         return dataclasses.replace(result, lo=safe(step.lo), hi=safe(step.hi))
     return result
+
+
+def without_overflow(e: Expr) -> Expr:
+    """`e` as it is while no sum nears an end of its type: for words and vendors' forms."""
+
+    def rule(x: Expr) -> Expr | None:
+        if x.op == Op.CAST and x.is_int and x.dtype.itemsize >= 4 and x.args[0].is_int:
+            return visit(x.args[0])
+        if x.op == Op.LT and x.args[0].is_int:
+            low, high = (a.attr if a.op == Op.CONST else 0 for a in x.args)
+            return FALSE if low - high >= 2**30 else None
+        return None
+
+    visit = scalar.transform(rule)
+    return visit(e)
 
 
 def _clamped(term: Expr, coefficient: int) -> Expr:

@@ -75,6 +75,8 @@ def wrapped(value: int, dtype: torch.dtype) -> int:
 
 
 def cast(e: Expr, dtype: torch.dtype) -> Expr:
+    if e.dtype == torch.float8_e8m0fnu != dtype:
+        e = _power_of_two(bitcast(e, e.dtype, torch.uint8))
     if dtype == BOOL:
         return e if e.dtype == BOOL else compare(Op.NE, e, F0 if e.is_float else ZERO)
     if e.dtype == BOOL:
@@ -90,6 +92,13 @@ def cast(e: Expr, dtype: torch.dtype) -> Expr:
     if e.is_int and not dtype.is_floating_point:
         return _wrap(e, dtype)
     return make(Op.CAST, dtype, (e,))
+
+
+def _power_of_two(code: Expr) -> Expr:
+    """An E8M0 scale is the exponent of a bfloat16. But 0 is 2**-127, and 255 is NaN."""
+    is_end = any_of(*(compare(Op.EQ, code, const(n)) for n in (0, 255)))
+    bits = algebra.add(algebra.mul(code, 128), where(is_end, const(64), ZERO))
+    return bitcast(bits, torch.int16, torch.bfloat16)
 
 
 def _wrap(e: Expr, dtype: torch.dtype) -> Expr:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from compile_paged.ir.expr import INT, ONE, TRUE, ZERO, Expr, const, slot, var
+from compile_paged.ir.expr import INT, TRUE, Expr, slot
 
 KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
 """What matches are reported as. Each is an op of its own name, unless it writes in place."""
@@ -72,8 +72,8 @@ class Tiled:
     What is loaded for a key that is live for no row of a tile must not reach a result.
     """
 
-    batch: tuple[Expr, ...]
-    rows: tuple[Expr, ...]  # those that the bounds depend on come first
+    batch: tuple[Expr, ...] = ()
+    rows: tuple[Expr, ...] = ()  # those that the bounds depend on come first
     key: Expr
     dots: tuple[Dot, ...]
     operands: torch.dtype  # each q and k may be converted to this for its product
@@ -125,15 +125,11 @@ class Indexer(Tiled):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Matmul(Indexer):
-    """One product for each row and key, stored as LOGIT. Any kernel for indexers computes it."""
+class Matmul(Tiled):
+    """A batched matrix product, whose columns are the keys. All are live, and there is one dot.
 
-    lo: Expr = ZERO
-    head: Expr = var("h", ONE)  # noqa: RUF009
-    term: Expr = dot_slot(0)  # noqa: RUF009
-    logit: Expr = HEAD_SUM
-    fill: Expr = const(0.0)  # noqa: RUF009
-    rank: Expr | None = None
+    `outputs` have `key` as their column, and are functions of `dot_slot(0)`.
+    """
 
 
 @dataclass(frozen=True)
@@ -183,7 +179,7 @@ class Expand:
     copies: tuple[Store, ...]
 
 
-Step = Attention | Indexer | Scatter | Expand
+Step = Attention | Indexer | Matmul | Scatter | Expand
 
 
 @dataclass(frozen=True)
@@ -207,6 +203,9 @@ class Program:
     sizes: tuple[Expr, ...] = ()
     outputs: tuple[Array, ...] = ()
     scratch: tuple[Array, ...] = ()
+    # The slot of each tensor that the next compiler computes, and the strides that steps assume.
+    computed: tuple[tuple[int, tuple[Expr, ...]], ...] = ()
+    updated: tuple[int, ...] = ()  # the slots of those that it changes in place
     targets: tuple[str, ...] = ()  # one for each step, once lowered
     workspace: int = 256 << 20  # bytes that an indexer may hold at a time
     strict: bool = False  # whether a kernel that fails is an error, or falls to the next target
@@ -215,16 +214,17 @@ class Program:
 T = TypeVar("T")
 
 
-def expressions(spec: Any) -> Iterator[Expr]:
-    """The expressions in any spec, or tuple of specs, in field order."""
-    if isinstance(spec, Expr):
+def parts(spec: Any, kind: type[T]) -> Iterator[T]:
+    """The outermost parts of this type in any spec, or tuple of specs, in field order."""
+    if isinstance(spec, kind):
         yield spec
-    elif isinstance(spec, tuple):
-        for item in spec:
-            yield from expressions(item)
-    elif dataclasses.is_dataclass(spec):
-        for field in dataclasses.fields(spec):
-            yield from expressions(getattr(spec, field.name))
+    elif isinstance(spec, tuple) or dataclasses.is_dataclass(spec):
+        for item in spec if isinstance(spec, tuple) else vars(spec).values():
+            yield from parts(item, kind)
+
+
+def expressions(spec: Any) -> Iterator[Expr]:
+    return parts(spec, Expr)
 
 
 def map_expressions(spec: T, f: Callable[[Expr], Expr]) -> T:

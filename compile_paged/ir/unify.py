@@ -21,13 +21,9 @@ def _is_ragged(v: Expr) -> bool:
 
 def _linear(e: Expr) -> tuple[dict[tuple[Expr, ...], Expr], Expr]:
     """An integer as static multiples of varying terms, plus a static rest."""
-    groups: dict[tuple[Expr, ...], Expr] = {}
-    for monomial, c in algebra.terms(e).items():
-        varying = tuple(a for a in monomial if not a.static)
-        weight = algebra.mul(c, *(a for a in monomial if a.static))
-        groups[varying] = algebra.add(groups.get(varying, ZERO), weight)
-    rest = groups.pop((), ZERO)
-    return groups, rest
+    groups = algebra.strides(e)
+    rest = groups.pop(ONE, ZERO)
+    return {m: weight for term, weight in groups.items() for m in algebra.terms(term)}, rest
 
 
 def _outline(e: Expr) -> Expr:

@@ -14,7 +14,7 @@ from compile_paged.ir.spec import Attention, Step
 from compile_paged.lowering import fallible
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import source_of
-from compile_paged.passes.fusion import Fusion, Scratch
+from compile_paged.passes.fusion import Fusion
 from compile_paged.report import breaks, misses
 from compile_paged.report.names import Names, bytes_of, is_view
 from compile_paged.report.outcome import Outcome
@@ -36,9 +36,7 @@ def device_of(fusion: Fusion) -> torch.device:
 
 def _steps(done: Outcome, fusion: Fusion) -> Iterator[tuple[Step, str]]:
     """Each step that runs for an op, such as the scan of its mask, and the step's target."""
-    assert done.plan is not None
-    scans = [x for x in done.plan.calls[fusion].inputs if isinstance(x, Scratch)]
-    for call in (done.plan.calls[fusion], *(done.plan.calls[x] for x in scans)):
+    for call in reversed(done.calls(fusion)):
         yield from zip(call.program.steps, call.program.targets, strict=True)
 
 

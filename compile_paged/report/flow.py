@@ -190,8 +190,11 @@ class Sweep:
             pages = (r for r in self.keys(both.products) if r.sign is Sign.PAGED)
             return Flow(frozenset((*reads, *pages)))
         if (keys := self.keys(x.products)) and y.reads:
-            pair = self.inputs.strongest(keys), self.inputs.strongest(y.reads)
-            is_kept = pair[1].sign > Sign.GROWN or not _is_square(node, b)
+            best, other = self.inputs.strongest(keys), self.inputs.strongest(y.reads)
+            rest = frozenset(r for r in keys if r.source is not best.source)
+            is_linear = rest and elements(other.node) < elements(best.node)  # q @ (k.mT @ v)
+            pair = best, self.inputs.strongest(rest) if is_linear and not other.sign else other
+            is_kept = pair[1].sign > Sign.GROWN or elements(node) % (elements(pair[1].node) or 1)
             if is_attention := is_kept and self.inputs.are_keys_and_values(*pair):
                 self.sites.append(Site("attention", node, x.products, *pair, is_soft=False))
             if is_attention or min(read.sign for read in pair) >= Sign.CHOSEN:
@@ -207,7 +210,7 @@ class Sweep:
         self._keys[node] = self._telling(left | right, shared)
 
     def _telling(self, reads: frozenset[Read], shared: set[Node]) -> frozenset[Read]:
-        own = (r for r in reads if r.source not in shared or r.sign is Sign.PAGED)
+        own = (r for r in reads if r.source not in shared or r.sign in (Sign.GROWN, Sign.PAGED))
         return frozenset(r for r in own if r.sign or not self.inputs.is_weight(r.source))
 
     def _attend_at_once(self, node: Node) -> None:
@@ -232,14 +235,29 @@ class Sweep:
             if len(weights.reads) > 1 and not (keys or values or is_square):
                 keys, values = self._alike(weights, mixed)
             is_cached = bool(keys and values) or _sign(keys | values) is Sign.PAGED
-        elif is_square and sign <= Sign.GROWN:
+        elif (is_square and sign <= Sign.GROWN) or (
+            not sign and self._is_cross(node, weights, values)
+        ):
             self.cache_free.add(node)
             return
-        else:
-            is_cached = bool(values) or sign >= Sign.GROWN
+        else:  # one stack of matrices that has met only activations is a layer of experts
+            is_layer = mixed.products and [self.inputs.rank(r.source) for r in values] == [3]
+            is_cached = bool(values and not is_layer) or sign >= Sign.GROWN
         if is_cached:
             k, v = (self.inputs.strongest(x) if x else None for x in (keys, values))
             self.sites.append(Site("attention", node, weights.products, k, v))
+
+    def _is_cross(self, node: Node, weights: Flow, values: frozenset[Read]) -> bool:
+        """Several queries see all of an input that is being trained, or is its own keys."""
+        sources, keys = {r.source for r in values}, {r.source for r in self.keys(weights.products)}
+        if not sources or 1 in extents(node)[-2:] or sources & self.inputs.named:
+            return False
+        scores = [node, *self.path(node, None, weights.products)]
+        if any(nodes.value(x).dtype == torch.bool for n in scores for x in nodes.operands(n)):
+            return False
+        whole = set(map(elements, _data(node))) if len(weights.products) == 1 else ()
+        own_keys = {x for x in keys if self.inputs.rank(x) == 3 and elements(x) in whole}
+        return all(x.meta.get("needs_grad") or x in own_keys for x in sources)
 
     def _gathered(self, flow: Flow) -> frozenset[Read]:
         reads = (r for r in flow.reads if r.node is not r.source)

@@ -182,8 +182,12 @@ class _Audit(Sites):
         reported = self._reported() & self.memory.position.keys()
         seen = {r.source for n in reported & self.sweep.flows.keys() for r in self.sweep[n].reads}
         seen |= {self.memory.storage[x] for n in reported for x in nodes.operands(n)}
+        attended = {s.values.source for s in self.sweep.sites if s.values}
+        attended = {x for x in attended if self.inputs.rank(x) > 3}
         for cache in self.plan.scene.graph.find_nodes(op="placeholder"):
-            if not nodes.is_tensor(cache) or cache in seen or not self.inputs.is_cache(cache):
+            if not nodes.is_tensor(cache) or cache in seen:
+                continue
+            if not self.inputs.is_cache(cache) and cache not in attended:
                 continue
             if use := next(self._whole_reads(cache), None):
                 yield self._read_whole(cache, use)

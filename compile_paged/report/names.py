@@ -14,7 +14,7 @@ from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Result
 from compile_paged.passes.memory import Ref
 from compile_paged.report.records import code_at
-from compile_paged.torch_compat import source_name
+from compile_paged.torch_compat import hint, source_name
 
 _ASSIGNED = re.compile(r"([\w.]+) = ")
 _LARGE = 65_537  # a prime, and so a multiple of no other extent
@@ -26,7 +26,7 @@ class Names:
 
     def __init__(self, original: GraphModule, traced: GraphModule) -> None:
         inputs = (g.graph.find_nodes(op="placeholder") for g in (original, traced))
-        self._inputs = {new: _input_name(old) for old, new in zip(*inputs, strict=True)}
+        self._inputs = {new: input_name(old) for old, new in zip(*inputs, strict=True)}
 
     def __call__(self, x: Any) -> str:
         """`x` is a node, or whatever else names a buffer."""
@@ -43,7 +43,7 @@ class Names:
         return nodes.name(x).strip("_").replace("local_scalar_dense", "item")
 
 
-def _input_name(placeholder: Node) -> str:
+def input_name(placeholder: Node) -> str:
     """The last word of a path such as `L['self']._modules['3']._buffers['k_cache']`.
 
     A subscript after it counts layers if the tensor holds data, and otherwise tells inputs apart.
@@ -70,13 +70,9 @@ def maker(node: Node) -> Node:
     return node
 
 
-def traced(size: int | torch.SymInt) -> int | None:
-    """A size in the traced call, with no guard. None if it depends on a tensor's contents."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size  # type: ignore[no-any-return]
-
-
 def extents(node: Node) -> list[int | None]:
-    return list(map(traced, nodes.value(node).shape))
+    """Those of the traced call. None where one depends on a tensor's contents."""
+    return list(map(hint, nodes.value(node).shape))
 
 
 def elements(node: Node) -> int:

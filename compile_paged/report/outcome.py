@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from torch.fx import GraphModule, Node
 
 from compile_paged.passes import nodes
-from compile_paged.passes.fusion import Fusion
+from compile_paged.passes.fusion import Fusion, Scratch
 from compile_paged.passes.pipeline import Plan, Refusal
+from compile_paged.passes.rewrite.calls import OpCall
 
 
 @dataclass
@@ -22,6 +23,12 @@ class Outcome:
     declined: dict[Fusion, dict[str, str]] = field(default_factory=dict)
     kept: set[int] = field(default_factory=set)  # the ids of the example values still computed
     target: str = "auto"  # as it was asked for
+
+    def calls(self, fusion: Fusion) -> list[OpCall]:
+        """The scans of an op's mask, and then the op."""
+        assert self.plan is not None
+        scans = (x for x in self.plan.calls[fusion].inputs if isinstance(x, Scratch))
+        return [*(self.plan.calls[x] for x in scans), self.plan.calls[fusion]]
 
     def runs(self, node: Node) -> bool:
         """Whether a traced node is computed as it was written."""

@@ -12,11 +12,12 @@ from torch.fx import GraphModule, Node
 
 from compile_paged.passes import nodes
 from compile_paged.passes.memory import Memory
-from compile_paged.report.names import elements, extents
+from compile_paged.report.names import elements, extents, input_name, is_view
 from compile_paged.torch_compat import source_name
 
 RANKINGS = {"topk", "sort", "argsort", "argmax"}
 _CACHE = re.compile(r"cache(?!d)|pool(?![ei])|pages|past_?k|(k|key|v|value)_past|past_v\b")
+_LEARNED = re.compile(r"emb|table|weight|codebook|expert")
 _OTHER = re.compile(
     r"table|len(s|gth|\b)|pos|ids|indic|indptr|num_|use_|size|scale|mask|state"
     r"|cos|sin[_'\]]|sin$|rope|rotar|freq"
@@ -27,7 +28,7 @@ class Sign(IntEnum):
     """How strongly a read suggests a cache."""
 
     NONE = 0  # any activation is read like this
-    GROWN = 1  # joined to something by a `cat` that is also returned
+    GROWN = 1  # joined to new tokens by a `cat`
     CHOSEN = 2  # indexed, but a parameter or by a ranking, as experts are
     INDEXED = 3  # indexed by other inputs, as embeddings also are
     WRITTEN = 4
@@ -43,6 +44,11 @@ class Read(NamedTuple):
 def is_cache_name(name: str) -> bool:
     """Not that of a table, a length, a scale, rotary angles or a recurrent state."""
     return bool(_CACHE.search(name.lower()) and not _OTHER.search(name.lower()))
+
+
+def _is_learned(source: Node) -> bool:
+    """Rows that ids pick from a plain tensor are pages or embeddings: only its name can tell."""
+    return bool(_LEARNED.search(input_name(source).lower()))
 
 
 class Inputs:
@@ -72,7 +78,8 @@ class Inputs:
             or ours.meta.get("is_parameter")
         }
         named = {ours for ours, theirs in given.items() if is_cache_name(source_name(theirs))}
-        return cls(memory, parameters, named - parameters)
+        learned = {ours for ours, theirs in given.items() if _is_learned(theirs)}
+        return cls(memory, parameters | (learned - named), named - parameters)
 
     def inside(self, call: Node, body: GraphModule) -> Inputs:
         """Those of a branch or a loop's body, which are the last operands of its call."""
@@ -115,16 +122,31 @@ class Inputs:
 
     def joined(self, read: Read, cat: Node) -> Read:
         """`read`, once it is a part of `cat`."""
-        memory, ndim = self.memory, nodes.value(cat).ndim
-        own = [x for x in nodes.operands(cat) if memory.storage[x] is read.source]
+        ndim = nodes.value(cat).ndim
+        own = [x for x in nodes.operands(cat) if self._is_cut_from(read.source, x)]
         along_tokens = nodes.arguments(cat)["dim"] % ndim < ndim - 1
         if not own or not along_tokens or self.rank(read.source) < 3:
             return read
         is_ragged = len(own) > 1 and ndim < self.rank(read.source)
         if is_ragged and any(None in extents(x) or extents(x) != extents(own[0]) for x in own):
             return Read(Sign.PAGED, read.source, cat)
-        is_returned = any(u.op == "output" for x in memory.aliases[cat] for u in x.users)
-        return Read(max(read.sign, Sign.GROWN), read.source, cat) if is_returned else read
+        is_returned = any(u.op == "output" for x in self.memory.aliases[cat] for u in x.users)
+        is_kept = is_returned or self._is_memory(read.source, cat)
+        return Read(max(read.sign, Sign.GROWN), read.source, cat) if is_kept else read
+
+    def _is_cut_from(self, source: Node, x: Node) -> bool:
+        """Whether it is a view of `source`, or of a `cat` of such views."""
+        whole = self.memory.storage[x]
+        parts = nodes.operands(whole) if nodes.name(whole) == "cat" else [whole]
+        return all(self.memory.storage[part] is source for part in parts)
+
+    def _is_memory(self, source: Node, cat: Node) -> bool:
+        """Whether `cat` puts it before fewer new tokens, which unlike it have other uses."""
+        old, *_, new = nodes.operands(cat) * 2
+        if self.memory.storage[old] is not source or elements(old) < elements(new):
+            return False
+        uses = (u for x in self.memory.aliases[self.memory.storage[new]] for u in nodes.readers(x))
+        return not self.is_weight(source) and any(u is not cat and not is_view(u) for u in uses)
 
     def are_keys_and_values(self, a: Read, b: Read) -> bool:
         """With no softmax to go by, as opposed to the two matrices of an expert or an adapter."""
@@ -149,7 +171,10 @@ class Inputs:
 
     def strongest(self, reads: frozenset[Read]) -> Read:
         """Of keys and their scales, the keys."""
-        return max(reads, key=lambda r: (r.sign, elements(r.node), self.memory.when(r.node)))
+        when = self.memory.when
+        return max(
+            reads, key=lambda r: (r.sign, elements(r.node), elements(r.source), when(r.node))
+        )
 
 
 def is_index(node: Node) -> bool:

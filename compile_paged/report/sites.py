@@ -85,10 +85,10 @@ class Sites:
         read = site.keys or site.values
         advice = _INDEXER_FORM if site.kind == "indexer" else PLAIN_FORM
         if read and read.sign is Sign.GROWN:
-            advice = "allocate the cache once, write to it in place, and mask by length"
+            advice = "allocate the cache once, write keys and values in place, and mask by length"
         node, what = next(iter(steps.items()), (site.node, "scores"))
         for passed in self.plan.unrelated:
-            if passed.root in region:
+            if passed.root in region and passed.kind == site.kind:
                 reason = f"{passed.why.reason}; the {what} come from {nodes.label(node)}"
                 return Decline(reason, passed.why.node or node, advice)
         reason = f"the {what}, as {nodes.label(node)} gives them, are in no form that is fused"

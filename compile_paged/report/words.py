@@ -11,12 +11,14 @@ from torch.fx import Node
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, depends, find, formula, slot, walk
 from compile_paged.ir.operations import Op
+from compile_paged.ir.saturate import without_overflow
 from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Store, Tiled
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Scene, Scratch
 from compile_paged.passes.memory import Ref
-from compile_paged.report.names import Names, extents, is_view, traced
+from compile_paged.report.names import Names, extents, is_view
 from compile_paged.report.records import plural
+from compile_paged.torch_compat import hint
 
 _MOST_NAMES, _MOST_TERMS = 4, 8
 _LINEAR = {"cast", "add", "sub", "mul", "neg", "abs", "where"}
@@ -34,6 +36,7 @@ class Words:
             return self._scatter(steps)
         if isinstance(step, Expand):
             return self._expand(step)
+        assert isinstance(step, Attention | Indexer)  # a `Matmul` never stands for an op
         facts = self._attention(step) if isinstance(step, Attention) else self._indexer(step)
         reads = "a loop's requests share one launch" if batched else self._reads(step)
         return f"{', '.join(facts)}; {reads}"
@@ -61,21 +64,24 @@ class Words:
         return 0 if math.isnan(count) else int(count)
 
     def _attention(self, step: Attention) -> Iterator[str]:
-        kv_heads, group, queries = self._heads(step)
-        widths = [self._number(d.axis.extent) for d in step.dots]
+        kv_heads, group = self._heads(step)
+        widths, rows = [self._number(d.axis.extent) for d in step.dots], self._count(step.rows)
+        heads = kv_heads * self._count(group or ())
+        shared = f"{plural(kv_heads, 'KV head')} for {kv_heads * rows} rows of heads and queries"
         if step.value is not None and step.value is step.dots[0].k:
-            yield f"MLA {plural(kv_heads * group, 'head')}, latent {'+'.join(widths)}"
+            who = shared if group is None else plural(heads, "head")
+            yield f"MLA {who}, latent {'+'.join(widths)}"
         else:
-            style = "MHA" if group == 1 else "MQA" if kv_heads == 1 else "GQA"
+            style = "MHA" if heads == kv_heads else "MQA" if kv_heads == 1 else "GQA"
             data = _data(step.dots[0].k, step.dots[0].axis)
-            is_merged = kv_heads * group == 1 and data and len(_shape(data)) < 4  # with requests
-            yield style if is_merged else f"{style} {kv_heads * group}/{kv_heads}"
+            is_merged = heads == 1 and data and len(_shape(data)) < 4  # with requests
+            yield shared if group is None else style if is_merged else f"{style} {heads}/{kv_heads}"
             value = [self._number(step.feature.extent)] if step.feature else widths
             yield f"head {'+'.join(widths)}" + (f" (values {value[0]})" if value != widths else "")
         yield from self._keys(step, step.score)
         if step.runs:
             yield "packed batch"
-        elif queries > 1:
+        elif group is not None and (queries := self._count({*step.rows} - {*group})) > 1:
             yield f"{queries} queries a request"
         if self._is_causal(step, step.hi):
             yield "causal"
@@ -99,47 +105,57 @@ class Words:
         example = nodes.value(ref.base)
         step = self.sizes.traced(stride) * load.dtype.itemsize / example.element_size()
         reach = step * self.sizes.traced(axis.extent)
-        layout = enumerate(zip(_shape(load), map(traced, example.stride()), strict=True))
+        layout = enumerate(zip(_shape(load), map(hint, example.stride()), strict=True))
         return [i for i, (n, s) in layout if n and n > 1 and s and step < n * s and s < reach]
 
-    def _heads(self, step: Tiled) -> tuple[int, int, int]:
-        """(KV heads, query heads to each, query tokens to a request)."""
+    def _heads(self, step: Attention) -> tuple[int, list[Expr] | None]:
+        """How many KV heads there are, and which rows are their query heads, if that can be told.
+
+        A spec has only rows, so this asks the mask and the layout of the queries.
+        """
         dot = step.dots[0]
         q, k = (_data(x, dot.axis) for x in (dot.q, dot.k))
-        masked = step.lo.free | step.hi.free | (step.live.free if step.live is not TRUE else set())
+        masked = step.lo.free | step.hi.free | step.live.free
         tables = (x for e in find(Op.INDEX, dot.k) for x in find(Op.LOAD, e))
         per_request = masked.union(*(x.free for x in tables))
-        heads = [v for v in step.batch if v not in per_request]
-        kv_heads = self._kv_heads(step, k, heads) if k else self._count(heads)
-        rows = [
-            v for v in step.rows if v not in masked and not (step.runs and v is step.runs.token)
-        ]
-        if q and rows:
-            places = {v: self._dimensions(q, v)[-1:] for v in (*step.batch, *rows)}
-            shared = [v for v in rows if any(places[v] == places[h] for h in step.batch)]
-            has_own_axis = _shape(q)[4:] or kv_heads == 1 or len(rows) < len(step.rows)
-            rows = shared or ([max(rows, key=places.__getitem__)] if has_own_axis else [])
-        return kv_heads, self._count(rows), self._count(v for v in step.rows if v not in rows)
+        unlisted = [v for v in step.batch if v not in per_request]
+        kv_heads, own = self._kv_heads(step, k, unlisted)
+        rows = [v for v in step.rows if not (step.runs and v is step.runs.token)]
+        unmasked = [v for v in rows if v not in masked]
+        if not q:
+            return kv_heads, unmasked
+        places = {v: self._dimensions(q, v) for v in (*own, *rows, dot.axis)}
+        if any(places[v][1:] for v in rows):  # heads and queries have become one axis
+            return kv_heads, None
+        beside = {d for v in (*own, dot.axis) for d in places[v][-1:]}
+        group = [v for v in rows if beside.intersection(places[v])]
+        has_own_axis = _shape(q)[4:] or kv_heads == 1 or len(unmasked) < len(step.rows)
+        if group or not has_own_axis:
+            return kv_heads, group
+        are_queries = kv_heads > 1 or not rows or self._is_causal(step, step.hi)
+        return kv_heads, unmasked if len(unmasked) == 1 or (not unmasked and are_queries) else None
 
-    def _kv_heads(self, step: Tiled, k: Expr, unlisted: list[Expr]) -> int:
+    def _kv_heads(
+        self, step: Tiled, k: Expr | None, unlisted: list[Expr]
+    ) -> tuple[int, list[Expr]]:
         """Requests and heads may have become one axis, so ask the cache's shape.
 
         Of its dimensions that the batch moves along, heads are the innermost. The first of all is
         the requests', unless a table picks those.
         """
-        moves = {v: self._dimensions(k, v) for v in step.batch}
-        if not (spanned := [d for dimensions in moves.values() for d in dimensions]):
-            return self._count(unlisted)
+        moves = {v: self._dimensions(k, v) for v in step.batch} if k else {}
+        if not k or not (spanned := [d for dimensions in moves.values() for d in dimensions]):
+            return self._count(unlisted), unlisted
         inner = max(spanned)
         own = [v for v in step.batch if inner in moves[v]]
         is_listed = any(find(Op.LOAD, e) for e in find(Op.INDEX, k))
         if not inner and not (is_listed and (own != list(step.batch) or own == unlisted)):
-            return 1
-        return min(self._count(own), _shape(k)[inner] or 1)
+            return 1, []
+        return min(self._count(own), _shape(k)[inner] or 1), own
 
     def _unclamped(self, e: Expr, step: Tiled) -> Expr:
         """Without what merely keeps it, or a part of it, between zero and the number of keys."""
-        keys = self.sizes.traced(step.key.extent)
+        keys, e = self.sizes.traced(step.key.extent), without_overflow(e)
 
         def is_loose(x: Expr, is_part: bool) -> bool:
             if x.op not in (Op.MIN, Op.MAX) or x.args[0].static == x.args[1].static:
@@ -269,7 +285,7 @@ class Words:
 
 def _shape(load: Expr) -> list[int | None]:
     ref = load.args[0].attr
-    return list(map(traced, nodes.value(ref.base).shape)) if isinstance(ref, Ref) else []
+    return extents(ref.base) if isinstance(ref, Ref) else []
 
 
 def _floats(*roots: Expr) -> list[Expr]:

@@ -40,6 +40,8 @@ def _plan(step: spec.Step) -> Plan:
         return indexer.plan(step)
     if isinstance(step, spec.Expand):
         return expand.plan(step)
+    if isinstance(step, spec.Matmul):
+        raise Unfit("it leaves plain products to Triton")
     plan, parts = Plan(step), [part for nest in step.nests for part in forms.members(nest)]
     plan.needs = tuple(dict.fromkeys(v for part in parts for v in part.rows))
     if copies.moves_blocks(step):

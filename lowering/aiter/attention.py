@@ -11,6 +11,7 @@ import torch
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, depends, find, var
 from compile_paged.ir.operations import Op
+from compile_paged.ir.saturate import without_overflow
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter import layouts, library
 from compile_paged.lowering.aiter.layouts import Paging, Requests
@@ -114,8 +115,10 @@ def _score(step: spec.Attention, heads: Sequence[Expr]) -> _Score:
         # A softmax ignores what is the same for all keys, so any distance from the key will do.
         casts = (e for e in find(Op.CAST, bias) if e.args[0].is_int and e.dtype == FLOAT)
         for distance in casts:
-            rate, rest = algebra.coefficient(distance.args[0], step.key)
-            if rate.op == Op.CONST and step.key not in rest.free:
+            exact = without_overflow(distance.args[0])
+            rate, rest = algebra.coefficient(exact, step.key)
+            is_plain = rate.op == Op.CONST and (abs(rate.attr) == 1 or exact is distance.args[0])
+            if is_plain and step.key not in rest.free:
                 found = forms.factor(bias, distance)
                 slope = found and scalar.floating(Op.MUL, found, const(float(rate.attr)))
         require(slope and slope.free <= {*heads}, "the only bias that it adds is ALiBi")
@@ -155,10 +158,8 @@ def _unified(plan: Plan, step: spec.Attention) -> None:
     require(is_fp8 or score.descale is scalar.F1, "only an FP8 cache can have a tensor scale")
 
     requests = layouts.stage_requests(plan, step, paging, page, token, width)
-    shape, at = (
-        (requests.tokens, scalar.count(heads), dot.axis.extent),
-        (requests.row, position(heads)),
-    )
+    shape = requests.tokens, scalar.count(heads), dot.axis.extent
+    at = requests.row, position(heads)
     q, out = plan.array(step.operands, *shape), plan.array(FLOAT, *shape)
     _stage_queries(plan, step, q, at)
     descales, slopes = plan.array(FLOAT, 2), plan.array(FLOAT, scalar.count(heads))

@@ -91,10 +91,8 @@ def write(plan: Plan, part: spec.Nest) -> None:
     sources, unit = (one.matrix(part.rows), other.matrix(part.rows)), plan.array(FLOAT, 1)
     plan.scatter(nest((), unit.store([ZERO], scalar.F1)))
     if first.buffer is second.buffer and algebra.add(first.offset, first.width) is second.offset:
-        concatenate, pitch = (
-            library.op("concat_and_cache_mla"),
-            algebra.add(first.width, second.width),
-        )
+        concatenate = library.op("concat_and_cache_mla")
+        pitch = algebra.add(first.width, second.width)
         # One thread moves eight elements of RoPE, and there are only those that the latent needs.
         require(
             algebra.at_most(second.width, algebra.minimum(first.width, 1024)),
@@ -110,10 +108,8 @@ def write(plan: Plan, part: spec.Nest) -> None:
 
         return
     require(first.width is second.width, "keys and values have different head sizes")
-    store, slots = (
-        library.op("reshape_and_cache_flash"),
-        stage_slots(plan, part.rows, first.slot(first.width), part.valid),
-    )
+    store = library.op("reshape_and_cache_flash")
+    slots = stage_slots(plan, part.rows, first.slot(first.width), part.valid)
 
     @plan.call("reshape_and_cache_flash")
     def _(frame: Frame) -> None:

@@ -109,10 +109,8 @@ class _Logits:
     def gathered(self) -> _Keys:
         """One request's keys, as far as any of these rows sees."""
         plan, key, axis, (row,) = self.plan, self.step.key, self.dot.axis, self.rows
-        end, keys = (
-            plan.array(torch.int32, 1),
-            plan.array(self.dot.k.dtype, key.extent, axis.extent),
-        )
+        end = plan.array(torch.int32, 1)
+        keys = plan.array(self.dot.k.dtype, key.extent, axis.extent)
         plan.scatter(nest((), end.store([ZERO], scalar.reduce("max", row, self.step.hi))))
         used = scalar.compare(Op.LT, key, end[ZERO])
         plan.scatter(nest([key], keys.store([key, axis], self.dot.k, axis), valid=used))

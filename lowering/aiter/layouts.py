@@ -10,6 +10,7 @@ import torch
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import ONE, TRUE, ZERO, Expr, const, find, var, walk
 from compile_paged.ir.operations import Op
+from compile_paged.ir.saturate import without_overflow
 from compile_paged.lowering import forms
 from compile_paged.lowering.aiter.staging import (
     Plan,
@@ -81,9 +82,10 @@ def _unclamped(e: Expr) -> Expr:
 
 def window(step: spec.Tiled) -> int | None:
     """How many keys a row sees, if not all from the first. A guess, which each row then checks."""
-    if step.lo is ZERO:
+    lo, hi = map(without_overflow, (step.lo, step.hi))
+    if lo is ZERO:
         return None
-    lo, hi = _unclamped(step.lo), _unclamped(step.hi)
+    lo, hi = _unclamped(lo), _unclamped(hi)
     gaps = (algebra.sub(e, lo) for e in walk(hi) if e.is_int and e.op != Op.BUFFER)
     widths = [gap.attr for gap in gaps if gap.op == Op.CONST and gap.attr > 0]
     require(widths, "its masks are causal, or a causal window of constant width")

@@ -62,18 +62,14 @@ def quantise(plan: Plan, part: spec.Nest) -> None:
     require(code.op == Op.CAST and len(values.columns) == 1, _LAYOUT)
     library.require_native(code.dtype)
     top, ratio = const(torch.finfo(code.dtype).max), code.args[0]
-    while ratio.op in (Op.MIN, Op.MAX) and ratio.args[1].attr == top.attr * (
-        1 - 2 * (ratio.op == Op.MAX)
-    ):
+    limits = {Op.MIN: top.attr, Op.MAX: -top.attr}
+    while ratio.op in limits and ratio.args[1].attr == limits[ratio.op]:
         ratio = ratio.args[0]  # a clamp to the type's range, which the scale has ensured
     require(
         ratio.op == Op.TRUEDIV and ratio.args[0].op == Op.LOAD, "it divides stored keys by a scale"
     )
     key, scale = ratio.args
-    (column,), each = (
-        values.columns,
-        find(Op.REDUCE, scale)[0].args[0] if find(Op.REDUCE, scale) else ONE,
-    )
+    (column,), each = values.columns, next((e.args[0] for e in find(Op.REDUCE, scale)), ONE)
     largest = scalar.reduce(
         "max", each, scalar.floating(Op.ABS, scalar.substitute(key, {column: each}))
     )

@@ -1,4 +1,4 @@
-"""Expressions as tensors with one dimension for each variable, with no branch on their values.
+"""The reference's grid, with no branch on the values of tensors.
 
 Gaudi's bridge runs some spellings outside its graph, so none is used here: `aten.index`, a permute
 of int64, and a NaN or a bool as a scalar argument.
@@ -6,23 +6,19 @@ of int64, and a NaN or a bool as a scalar argument.
 
 from __future__ import annotations
 
-import copy
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from compile_paged.ir import scalar
 from compile_paged.ir.expr import BOOL, INT, ZERO, Expr, find
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
 from compile_paged.lowering.aten import rows
 from compile_paged.lowering.aten.memory import Memory, movable, retyped
-from compile_paged.lowering.reference.grid import POINTWISE, compute_type
+from compile_paged.lowering.reference import grid as reference
 
 
 def _arranged(x: Tensor, have: Sequence[Expr], want: Sequence[Expr]) -> Tensor:
@@ -30,99 +26,19 @@ def _arranged(x: Tensor, have: Sequence[Expr], want: Sequence[Expr]) -> Tensor:
     return x if order == sorted(order) else x.permute(order)
 
 
-class Grid:
-    """A new axis goes last. A value has a dimension for every axis, or else none."""
+class Grid(reference.Grid):
+    """Moves whole rows of a buffer, and reports a bad index through `memory`."""
 
     def __init__(self, memory: Memory, sizes: Sequence[int]) -> None:
-        self.memory, self.sizes, self.device = memory, sizes, memory.device
-        self.axes: tuple[Expr, ...] = ()
-        self._values: dict[Expr, Tensor] = {}
-        self._used: Tensor | None = None
-
-    def size(self, e: Expr) -> int:
-        return scalar.evaluate(e, self.sizes)
-
-    def shape(self, variables: Sequence[Expr]) -> list[int]:
-        return [self.size(v.extent) for v in variables]
-
-    def is_empty(self, variables: Sequence[Expr]) -> bool:
-        return any(statically_known_true(n == 0) for n in self.shape(variables))
-
-    def given(self, values: dict[Expr, Tensor]) -> Grid:
-        child = copy.copy(self)
-        child._values = self._values | values
-        return child
-
-    def over(self, *variables: Expr) -> Grid:
-        child = self.given({})
-        for v, extent in zip(variables, self.shape(variables), strict=True):
-            child._values = {e: x for e, x in child._values.items() if v not in e.free}
-            points = torch.arange(extent, device=self.device)
-            child._values[v] = points.view(*[1] * len(child.axes), extent)
-            child.axes += (v,)
-        return child
-
-    def only(self, condition: Expr | Tensor) -> Grid:
-        """Narrow the points at which a bad index is an error and a store takes effect."""
-        if isinstance(condition, Expr):
-            if not scalar.conjuncts(condition):
-                return self
-            condition = self(condition)
-        child = self.given({})
-        child._used = condition if self._used is None else self.used & self.aligned(condition)
-        return child
-
-    @property
-    def used(self) -> Tensor:
-        return self.aligned(self._constant(True, BOOL) if self._used is None else self._used)
-
-    def aligned(self, x: Tensor) -> Tensor:
-        """A value of an enclosing grid, with a dimension for each of this one's axes."""
-        return x[(..., *[None] * (len(self.axes) - x.ndim))] if x.ndim < len(self.axes) else x
-
-    def spread(self, x: Tensor, *variables: Expr) -> Tensor:
-        """`x` at full length along `variables`."""
-        lengths = [self.size(v.extent) if v in variables else -1 for v in self.axes]
-        return self.aligned(x).expand(lengths)
-
-    def contract(self, a: Tensor, b: Tensor, axis: Expr) -> Tensor:
-        """The sum of `a * b` along `axis`, as a matrix product."""
-        labels = list(range(len(self.axes)))
-        kept = [i for i in labels if self.axes[i] is not axis]
-        return torch.einsum(self.spread(a, axis), labels, self.spread(b, axis), labels, kept)
-
-    def __call__(self, e: Expr) -> Tensor:
-        x = self._values[e] if e in self._values else self._evaluate(e)
-        self._values[e] = x = self.aligned(x) if x.ndim else x
-        return x
+        super().__init__((), sizes, memory.device)
+        self.memory = memory
 
     def _constant(self, value: float, dtype: torch.dtype) -> Tensor:
         if dtype == BOOL:
             return self._constant(int(value), INT) != 0
         if isinstance(value, float) and math.isnan(value):
             return self._constant(0.0, dtype) / self._constant(0.0, dtype)
-        return torch.full((), value, dtype=dtype, device=self.device)
-
-    def _evaluate(self, e: Expr) -> Tensor:
-        if e.op in (Op.CONST, Op.SIZE):
-            return self._constant(self.size(e), e.dtype)
-        if e.op == Op.LOAD:
-            return self._gather(e, e.dtype).to(compute_type(e.dtype))
-        if e.op == Op.REDUCE:
-            inner = self.over(e.args[0])
-            body = inner.spread(inner(e.args[1]), e.args[0])
-            return body.amax(-1) if e.attr == "max" else body.amin(-1)
-        args = [self(a) for a in e.args]
-        if e.op == Op.SUM:
-            terms = (x if c == 1 else x * c for x, c in zip(args, e.attr[0], strict=True))
-            total = functools.reduce(operator.add, terms)
-            return total + e.attr[1] if e.attr[1] else total
-        if e.op == Op.INDEX:
-            return self._checked(args[0], args[1], wraps=e.attr)
-        if e.op in (Op.CAST, Op.BITCAST):
-            narrow = args[0].to(e.attr).view(e.dtype) if e.attr else args[0].to(e.dtype)
-            return narrow.to(compute_type(e.dtype))
-        return POINTWISE[e.op](*args)
+        return super()._constant(value, dtype)
 
     def _checked(self, value: Tensor, size: Tensor, wraps: bool) -> Tensor:
         if wraps:
@@ -149,8 +65,8 @@ class Grid:
         inner = Grid(self.memory, self.sizes).over(*layout.inner)
         return inner.spread(inner(layout.column), *layout.inner).reshape(-1)
 
-    def _gather(self, load: Expr, dtype: torch.dtype) -> Tensor:
-        """The load's bits, as `dtype`. Where possible, only what was gathered is reinterpreted."""
+    def _load(self, load: Expr, dtype: torch.dtype) -> Tensor:
+        """Where possible, only what was gathered is reinterpreted."""
         source = self.memory[load.args[0].attr]
         if statically_known_true(source.numel() * source.itemsize < dtype.itemsize):
             return self._constant(0, INT).to(dtype)
@@ -183,7 +99,7 @@ class Grid:
         own = self.memory[store.buffer.attr].dtype
         bits = movable(own if own.itemsize == store.dtype.itemsize else store.dtype)
         if store.value.op == Op.LOAD and store.value.dtype == store.dtype:
-            value = grid._gather(store.value, bits)
+            value = grid._load(store.value, bits)
         else:
             value = retyped(grid(store.value).to(store.dtype), bits)
         length = self.memory[store.buffer.attr].numel() * own.itemsize // bits.itemsize
@@ -221,7 +137,3 @@ class Grid:
                 table.index_copy_(0, row, new)
 
         return commit
-
-    def write(self, stores: Sequence[Store]) -> None:
-        for commit in [self.prepare(store) for store in stores]:
-            commit()

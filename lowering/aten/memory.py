@@ -44,6 +44,14 @@ def flat(tensor: Tensor) -> Tensor:
     return (tensor if tensor.is_contiguous() else tensor.permute(order)).view(-1)
 
 
+def copied(tensor: Tensor) -> Tensor:
+    """A copy with the same strides. torch-mlir can allocate only what is contiguous."""
+    if (order := memory_order(tensor.shape, tensor.stride())) is None:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    copy = tensor.permute(order).clone(memory_format=torch.contiguous_format)
+    return copy.permute([order.index(d) for d in range(len(order))])
+
+
 def _layout(array: Array, arguments: Sequence[int]) -> tuple[list[int], list[int]]:
     shape = [scalar.evaluate(n, arguments) for n in array.shape]
     return shape, [scalar.evaluate(n, arguments) for n in array.strides]

@@ -11,7 +11,7 @@ import torch
 from compile_paged.ir import spec
 from compile_paged.ir.expr import walk
 from compile_paged.ir.operations import Op
-from compile_paged.lowering import Kernel
+from compile_paged.lowering import Kernel, forms
 from compile_paged.lowering.cpu import expand, launch, scatter, tiled
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cxx import formats
@@ -48,6 +48,8 @@ def _generate(step: spec.Step) -> tuple[Code, str | None]:
             return tiled.attention(step), "attention.h"
         case spec.Indexer():
             return tiled.indexer(step), "indexer.h"
+        case spec.Matmul():
+            return _generate(forms.as_indexer(step))
         case spec.Expand():
             return expand.generate(step), "expand.h"
         case spec.Scatter():

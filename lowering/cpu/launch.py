@@ -28,7 +28,7 @@ def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
     run.argtypes, run.restype = [ctypes.c_void_p], None
     driver = 0
     if skeleton:
-        source = f'{code.defines}#include "{skeleton}"\n'
+        source = f'#include "{skeleton}"\n'
         driver = _address(toolchain.library(source, contract=True).skeleton)
     # Torch's own OpenMP runtime, whichever compiler built the kernel: a second pool of spinning
     # threads would fight the first. GNU, LLVM and Intel runtimes all have this entry point.

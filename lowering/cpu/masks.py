@@ -5,12 +5,17 @@ from __future__ import annotations
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, Expr, find
 from compile_paged.ir.operations import Op
+from compile_paged.lowering.ranges import unwrapped
 
 
 def throughout(condition: Expr, key: Expr, first: Expr, last: Expr) -> Expr:
     """A condition, free of the key, under which `condition` holds from `first` to `last`."""
+    return _at_both_ends(scalar.all_of(*unwrapped(condition, key)), key, first, last)
+
+
+def _at_both_ends(condition: Expr, key: Expr, first: Expr, last: Expr) -> Expr:
     if condition.op in (Op.AND, Op.OR):
-        parts = [throughout(c, key, first, last) for c in condition.args]
+        parts = [_at_both_ends(c, key, first, last) for c in condition.args]
         return (scalar.all_of if condition.op == Op.AND else scalar.any_of)(*parts)
     if find(Op.INDEX, condition):
         return FALSE

@@ -26,12 +26,8 @@ class Code(Printer):
         super().__init__(headers, "__builtin_{}f", faster)
         self.arguments: dict[tuple[str, int], int] = {}  # (op, slot) to its place in Call.arg
         self.exact = exact
-        self.defines = ""  # lines that go before the headers, in the skeleton too
         self.cautions: set[str] = set()  # the slow paths that were taken
         self._plain = False  # whether the open loop has no inner loop and no way out
-
-    def text(self) -> str:
-        return self.defines + super().text()
 
     def run_skeleton(self, struct: str, *fields: str) -> None:
         self.line(f"const {struct} spec{{{', '.join(fields)}}};")
@@ -103,6 +99,8 @@ class Code(Printer):
     # Values
 
     def stored(self, e: Expr, dtype: torch.dtype) -> str:
+        if e in self._known and not self.bound(e.free):  # a lane of a vector, without its operands
+            return self.let(formats.STORED[dtype], formats.encode(self.value(e), e.dtype, dtype))
         if e.op == Op.CAST and e.is_int and e.dtype == dtype and e.args[0].is_float:
             # GCC 12 folds float(i64(x)) into trunc(x), which would keep the sign of a zero.
             x = self.value(e.args[0])

@@ -11,7 +11,7 @@ import torch
 from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
 from compile_paged.ir.operations import Op
-from compile_paged.lowering.cpu import masks, operands, toolchain
+from compile_paged.lowering.cpu import masks, operands
 from compile_paged.lowering.cpu.printer import Code
 from compile_paged.lowering.cpu.sources import Read, Sources
 from compile_paged.lowering.cxx import formats
@@ -196,9 +196,6 @@ def attention(step: spec.Attention) -> Code:
     if step.feature is not None and step.value is not None:
         own, mixing = shared < 0, {"mix": step.probabilities}
         value = tiles.keyed(step.feature, step.value, mixing) if own else tiles.dots[shared][1]
-
-    if tiles.lines.fixed and all(d.k.op == Op.LOAD and d.k.dtype.itemsize > 1 for d in step.dots):
-        code.defines = "#define WAITS_FOR_MEMORY\n" * (toolchain.lanes() == 16)
 
     factors = list(dict.fromkeys(e for e in (step.weight, *step.sums) if e is not scalar.F1))
     weight, *sums = (factors.index(e) + 1 if e in factors else 0 for e in (step.weight, *step.sums))

@@ -47,8 +47,8 @@ def _without_nvrtc() -> str | None:
 @functools.lru_cache(maxsize=256)
 def generate(step: spec.Step) -> Source:
     """Raises `Unfit` if the step is not for this target."""
-    if isinstance(step, spec.Scatter):
-        raise Unfit("it leaves writes and copies to Triton")
+    if isinstance(step, spec.Scatter | spec.Matmul):
+        raise Unfit("it leaves writes, copies and plain products to Triton")
     for e in walk(*spec.expressions(step)):
         if e.op == Op.REDUCE:
             raise Unfit("it has no kernel for a reduction inside a product's operands or scores")

@@ -10,6 +10,7 @@ import torch
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import Expr, const, exact_in, walk
 from compile_paged.ir.operations import Op
+from compile_paged.lowering.bitfields import field
 from compile_paged.lowering.cuda.printer import Code
 from compile_paged.lowering.cxx import formats
 
@@ -18,11 +19,9 @@ _WIDEN = {torch.float8_e4m3fn: "widen_e4m3", torch.float8_e5m2: "widen_e5m2"}
 # The bits of the number whose last place is 1, and how many places follow its leading one.
 _COUNTING = {torch.bfloat16: (0x4300, 7), torch.float16: (0x6400, 10)}
 
-Bits = list[int | None]  # for each of 64 bits, its place in the words; None where it is 0
-
 
 @dataclass(frozen=True)
-class Field:
+class Counted:
     """An integer that is `width` bits of the words, from bit `first`, xor `flip`, plus `offset`."""
 
     first: int
@@ -112,48 +111,18 @@ class Pairs:
         counted = f"mask_and_flip({self._gather(one.first, two.first, 1)}, {mask:#x}, {mark:#x})"
         return f"{self.name}::add({counted}, {self.pair(*shifts)})"
 
-    def _field(self, e: Expr) -> Field | None:
+    def _field(self, e: Expr) -> Counted | None:
         offset = algebra.terms(e).get((), 0)
         e, flip = algebra.sub(e, offset), 0
         if e.op == Op.BITXOR and e.args[1].op == Op.CONST:
             e, flip = e.args[0], e.args[1].attr
-        bits = self._bits(e)
-        if not bits or bits[0] is None:
+        bits = field(e)
+        if not bits or bits.zeros or bits.load not in self.held:
             return None
-        width = next((i for i, bit in enumerate(bits) if bit != bits[0] + i), 64)
-        above, sign = set(bits[width:]), 1 << (width - 1)
-        if above == {None} and 0 <= flip < 2 * sign:
-            return Field(bits[0], width, flip, offset)
-        is_signed = above == {bits[width - 1]} and not flip
-        return Field(bits[0], width, sign, offset - sign) if is_signed else None
-
-    def _bits(self, e: Expr) -> Bits | None:
-        """Follows shifts, masks and narrowing back to the words."""
-        if e.is_int and (e in self.held or e.op == Op.CAST):
-            width = 8 * e.dtype.itemsize
-            bits: Bits | None
-            if e in self.held:
-                bits = [8 * self.held[e] + i for i in range(width)]
-            elif not (bits := self._bits(e.args[0])):
-                return None
-            return bits[:width] + [bits[width - 1] if e.dtype.is_signed else None] * (64 - width)
-        if e.op == Op.SUM and len(e.args) == 1 and not e.attr[1]:
-            by = e.attr[0][0]
-        elif e.op in (Op.DIV, Op.MOD, Op.SHL, Op.SHR, Op.BITAND) and e.args[1].op == Op.CONST:
-            by = e.args[1].attr
-        else:
-            return None
-        if not (bits := self._bits(e.args[0])) or by < 0:
-            return None
-        if e.op in (Op.MOD, Op.DIV, Op.SUM) and by.bit_count() != 1:
-            return None
-        if e.op in (Op.MOD, Op.BITAND):
-            mask = by - 1 if e.op == Op.MOD else by
-            return [bit if mask >> i & 1 else None for i, bit in enumerate(bits)]
-        shift = min(by if e.op in (Op.SHL, Op.SHR) else by.bit_length() - 1, 64)
-        if e.op in (Op.DIV, Op.SHR):
-            return bits[shift:] + bits[-1:] * shift
-        return [*[None] * shift, *bits][:64]
+        first, sign = 8 * self.held[bits.load] + bits.shift, 1 << (bits.width - 1)
+        if bits.signed:
+            return None if flip else Counted(first, bits.width, sign, offset - sign)
+        return Counted(first, bits.width, flip, offset) if 0 <= flip < 2 * sign else None
 
     def _float(self, e: Expr) -> str:
         """One value by the scalar printer, which is first told what the words hold."""

@@ -116,8 +116,7 @@ class Printer(ABC):
 
     def kind(self, e: Expr) -> str:
         """The C++ type that holds `e`. A buffer is its address."""
-        is_buffer = (e.args[1] if e.op == Op.PICK else e).op == Op.BUFFER
-        return "i64" if is_buffer else formats.computed(e.dtype)
+        return "i64" if e.sort == "buffer" else formats.computed(e.dtype)
 
     def stored(self, e: Expr, dtype: torch.dtype) -> str:
         """`e` as it lies in memory. What is only moved keeps its bits, NaN payloads included."""

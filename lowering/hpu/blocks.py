@@ -15,10 +15,10 @@ from torch import Tensor
 from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import TRUE, Expr, const, var
 from compile_paged.lowering import forms
-from compile_paged.lowering.aten import attention
-from compile_paged.lowering.aten.attention import Slots
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.lowering.hpu import bridge
+from compile_paged.lowering.reference import attention
+from compile_paged.lowering.reference.attention import Slots
 from compile_paged.torch_compat import OpOverloadPacket
 
 UNPAGED_BLOCK = 128  # Gaudi's usual block size

@@ -11,9 +11,9 @@ from compile_paged.ir import scalar, spec
 from compile_paged.ir.expr import Expr
 from compile_paged.ir.operations import Op
 from compile_paged.lowering import forms
-from compile_paged.lowering.aten import attention
 from compile_paged.lowering.aten.grid import Grid
 from compile_paged.lowering.hpu import blocks, bridge
+from compile_paged.lowering.reference import attention
 
 
 def _scale(step: spec.Attention) -> float | None:

@@ -9,7 +9,7 @@ import torch
 from compile_paged.ir.formula import describe
 from compile_paged.ir.spec import Step
 from compile_paged.lowering import Kernel
-from compile_paged.lowering.reference import steps
+from compile_paged.lowering.reference import attention, steps
 from compile_paged.lowering.reference.grid import Grid
 
 
@@ -28,6 +28,6 @@ def source(step: Step, device: torch.device) -> str:
 def build(step: Step, device: torch.device, workspace: int) -> Kernel:
     def kernel(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            steps.run(step, Grid(buffers, sizes, device))
+            steps.run(step, Grid(buffers, sizes, device), workspace, attention.narrowed)
 
     return kernel

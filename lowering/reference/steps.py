@@ -2,126 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
 
-from compile_paged.ir import spec
-from compile_paged.ir.expr import Expr
+from compile_paged.ir import algebra, spec
+from compile_paged.ir.expr import ONE, Expr, const, var
+from compile_paged.lowering import forms
+from compile_paged.lowering.reference import attention
+from compile_paged.lowering.reference.attention import G
 from compile_paged.lowering.reference.grid import Grid
 
 
-def run(step: spec.Step, grid: Grid) -> None:
+def run(
+    step: spec.Step, grid: G, workspace: int, attend: Callable[[spec.Attention, G], None]
+) -> None:
     if isinstance(step, spec.Scatter):
         _scatter(step, grid)
     elif isinstance(step, spec.Expand):
         _expand(step, grid)
+    elif grid.is_empty((*step.batch, *step.rows)):
+        return
+    elif isinstance(step, spec.Attention):
+        if grid.is_empty([step.key]):  # one key, which is not live
+            step = forms.substituted(step, {step.key: var(step.key.attr, ONE)})
+        attend(step, grid)
     else:
-        grid = grid.over(*step.batch, *step.rows)
-        grid = grid.only(grid(step.valid))
-        if any(grid.extent(v) == 0 for v in grid.axes) or not grid.used.any():
-            return
-        if step.runs:
-            grid = grid.given({spec.RUN_VALUE: grid(step.runs.value)})
-        if isinstance(step, spec.Attention):
-            _attention(step, grid)
-        else:
-            _indexer(step, grid)
-
-
-def _write(grid: Grid, stores: Iterable[spec.Store]) -> None:
-    for commit in [grid.prepare(store) for store in stores]:
-        commit()
-
-
-def _contract(a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
-    """Sum `a * b` over one axis without holding the product."""
-    rank = max(a.ndim, b.ndim)
-    a, b = (x[(None,) * (rank - x.ndim)].movedim(axis, -1) for x in (a, b))
-    return torch.einsum("...i,...i->...", a, b)
-
-
-def _dot(grid: Grid, axis: Expr, a: Expr, b: Expr) -> Tensor:
-    inner = grid.over(axis)
-    return _contract(inner.spread(inner(a)), inner.spread(inner(b)))
-
-
-def _with_dots(step: spec.Tiled, grid: Grid) -> Grid:
-    dots = {spec.dot_slot(i): _dot(grid, d.axis, d.q, d.k) for i, d in enumerate(step.dots)}
-    return grid.given(dots)
-
-
-def _live_keys(step: spec.Tiled, grid: Grid, span: range | None) -> Grid:
-    keys = grid.over(step.key, span=span)
-    keys = keys.only((grid(step.lo) <= keys(step.key)) & (keys(step.key) < grid(step.hi)))
-    return keys.only(keys(step.live))
-
-
-def _attention(step: spec.Attention, grid: Grid) -> None:
-    first, last = (grid(x).masked_fill(~grid.used, 0) for x in (step.lo, step.hi))
-    start = int(first.min())
-    keys = _with_dots(step, _live_keys(step, grid, range(start, max(int(last.max()), start + 1))))
-    live = keys.used
-    score = torch.where(live, keys(step.score), -torch.inf)
-    peak = score.masked_fill(score.isnan(), -torch.inf).amax(0)
-    p = torch.where(score == -torch.inf, 0.0, (score - peak).exp())
-    slots = {spec.PEAK: peak}
-    for i, weight in enumerate(step.sums):
-        slots[spec.sum_slot(i)] = torch.where(live, p * keys(weight), 0.0).sum(0)
-    commits = []
-    if step.feature is not None and step.value is not None:
-        features = keys.over(step.feature)
-        shared = live[(None,) * (len(keys.axes) - live.ndim)]
-        for row in step.rows:
-            if step.runs is None or row is not step.runs.token:
-                shared = shared.any(-1 - keys.axes.index(row), keepdim=True)
-        value = features.spread(torch.where(shared, features(step.value), 0.0))
-        mixed = _contract(torch.where(live, p * keys(step.weight), 0.0), value, axis=1)
-        result = grid.over(step.feature).given(slots | {spec.MIXED: mixed})
-        commits = [result.prepare(store) for store in step.outputs if store.columns]
-    _write(grid.given(slots), (store for store in step.outputs if not store.columns))
-    for commit in commits:
-        commit()
-
-
-def _indexer(step: spec.Indexer, grid: Grid) -> None:
-    keys = _live_keys(step, grid, None)
-    start, pool = (0.0, torch.add) if step.pool == "sum" else (-torch.inf, torch.maximum)
-    total = torch.full((), start, device=grid.device)
-    for head in range(grid.extent(step.head)):
-        one = _with_dots(step, keys.given({step.head: torch.tensor(head, device=grid.device)}))
-        total = pool(total, one(step.term))
-    live_logit = keys.given({spec.HEAD_SUM: total})(step.logit)
-    logit = torch.where(keys.used, live_logit, keys(step.fill))
-    if step.rank is None:
-        _write(grid.over(step.key).given({spec.LOGIT: logit}), step.outputs)
-    else:
-        best, column = logit.topk(grid.extent(step.rank), dim=0)
-        _write(grid.over(step.rank).given({spec.LOGIT: best, spec.COLUMN: column}), step.outputs)
+        _indexer(forms.as_indexer(step) if isinstance(step, spec.Matmul) else step, grid, workspace)
 
 
 def _scatter(step: spec.Scatter, grid: Grid) -> None:
-    commits: list[Any] = []
+    commits: list[Callable[[], None]] = []
     for nest in step.nests:
-        if any(grid.extent(v) == 0 for v in nest.rows):
+        if grid.is_empty(nest.rows):
             continue
-        rows = grid.over(*(v for v in nest.rows if v is not nest.sequence))
-        if nest.sequence is None:
-            commits += map(rows.only(rows(nest.valid)).prepare, nest.stores)
+        if nest.sequence is None or nest.sequence not in nest.rows:
+            commits += map(grid.over(*nest.rows).only(nest.valid).prepare, nest.stores)
             continue
-        for i in range(grid.extent(nest.sequence)):
-            one = rows.over(nest.sequence, span=range(i, i + 1))
-            _write(one.only(one(nest.valid)), nest.stores)
+        for point in range(grid.size(nest.sequence.extent)):
+            one = forms.at(nest, nest.sequence, point)
+            grid.over(*one.rows).only(one.valid).write(one.stores)
     for commit in commits:
         commit()
 
 
 def _expand(step: spec.Expand, grid: Grid) -> None:
+    if grid.is_empty(step.rows):
+        return
     rows = grid.over(*step.rows)
     for product in step.products:
         columns = rows.over(*product.store.columns)
-        projected = _dot(columns, step.axis, step.row, product.weight)
-        _write(columns.given({spec.dot_slot(0): projected}), [product.store])
-    _write(rows, step.copies)
+        inner = columns.over(step.axis)
+        projected = inner.contract(inner(step.row), inner(product.weight), step.axis)
+        columns.given({spec.dot_slot(0): projected}).write([product.store])
+    rows.write(step.copies)
+
+
+def _head_groups(step: spec.Indexer, grid: Grid, workspace: int) -> Iterator[tuple[Expr, Expr]]:
+    """(an axis, the head along it), in groups whose products fit the workspace."""
+    heads = grid.size(step.head.extent)
+    each = 4 * math.prod(grid.shape((*step.batch, *step.rows, step.key)))
+    group = max(workspace // each, 1) if isinstance(each, int) else heads
+    for first in range(0, heads, group):
+        axis = var(step.head.attr, const(min(group, heads - first)))
+        yield axis, algebra.add(axis, first)
+
+
+def _indexer(step: spec.Indexer, grid: Grid, workspace: int) -> None:
+    if grid.is_empty([step.key]):
+        return
+    rows = attention.valid_rows(step, grid)
+    keys = attention.live_keys(step, rows, step.key)
+    pool, join = (torch.sum, torch.add) if step.pool == "sum" else (torch.amax, torch.maximum)
+    total = None
+    for axis, head in _head_groups(step, grid, workspace):
+        group, heads = forms.substituted(step, {step.head: head}), keys.over(axis)
+        heads = heads.given(attention.dots(group, heads.over))
+        part = pool(heads.spread(heads(group.term), axis), -1)
+        total = part if total is None else join(total, part)
+    assert total is not None
+    logit = keys.given({spec.HEAD_SUM: total})(step.logit)
+    logit = keys.spread(torch.where(keys.used, logit, keys(step.fill)), step.key)
+    if step.rank is None:
+        rows.over(step.key).given({spec.LOGIT: logit}).write(step.outputs)
+    else:
+        best, column = logit.topk(grid.size(step.rank.extent))
+        rows.over(step.rank).given({spec.LOGIT: best, spec.COLUMN: column}).write(step.outputs)

@@ -13,8 +13,8 @@ import torch
 from compile_paged.ir import algebra
 from compile_paged.ir.expr import FLOAT, Expr, find, walk
 from compile_paged.ir.operations import Op
-from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Step, Tiled, expressions
-from compile_paged.lowering import Kernel
+from compile_paged.ir.spec import Attention, Expand, Matmul, Scatter, Step, Tiled, expressions
+from compile_paged.lowering import Kernel, forms
 from compile_paged.lowering.triton import formats
 from compile_paged.lowering.triton.hardware import hardware_of
 from compile_paged.lowering.triton.names import stores
@@ -76,8 +76,8 @@ def build(step: Step, device: torch.device, workspace: int) -> Kernel:
 
 def planner(step: Step) -> Callable[[Plan], None]:
     """Skeletons import Triton, which need not be installed for `unavailable` to answer."""
-    kind = next(k for k in (Attention, Indexer, Scatter, Expand) if isinstance(step, k))
-    module = importlib.import_module(f"{__name__}.{kind.__name__.lower()}")
+    step = forms.as_indexer(step) if isinstance(step, Matmul) else step
+    module = importlib.import_module(f"{__name__}.{type(step).__name__.lower()}")
     return functools.partial(module.plan, step=step)
 
 

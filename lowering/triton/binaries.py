@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import linecache
-import struct
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from compile_paged.lowering.triton import formats
+from compile_paged.lowering.triton import disk, formats
 from compile_paged.lowering.triton.device.schedule import BAD_INDEX
 from compile_paged.lowering.triton.tidy import PARSER
 from compile_paged.lowering.triton.writer import Source
@@ -95,7 +94,7 @@ class _Tree(ASTSource):  # type: ignore[misc]
 
 
 def _compile(function: Any, source: Source, odd: frozenset[int]) -> Any:
-    """Triton trusts its disk cache. When an entry there is cut short, we move on to another."""
+    """When an entry in Triton's disk cache is cut short, we move on to another."""
     hardware = source.hardware
     signature = {
         name: f"*{formats.NAMES[formats.held_as(dtype, hardware)][1]}"
@@ -114,16 +113,10 @@ def _compile(function: Any, source: Source, odd: frozenset[int]) -> Any:
     while True:
         try:
             compiled = triton.compile(tree, target, options)
-            _check_length(compiled.kernel)
+            if not disk.is_whole(compiled.kernel):
+                raise ValueError("a kernel in Triton's disk cache is cut short")
             return compiled
-        except (ValueError, KeyError, struct.error):  # its JSON, a missing file, or its binary
+        except (ValueError, KeyError):  # its JSON, its binary, or a missing file
             tree.entry += 1
             if tree.entry == _ENTRIES:
                 raise
-
-
-def _check_length(elf: bytes) -> None:
-    """A driver is given no length, and would read past the end. The tables come last."""
-    segments_at, sections_at, *sizes = struct.unpack_from("<QQ6x4H", elf, 32)
-    if len(elf) < max(segments_at + sizes[0] * sizes[1], sections_at + sizes[2] * sizes[3]):
-        raise ValueError("a kernel in Triton's disk cache is cut short")

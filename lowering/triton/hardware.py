@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from compile_paged.lowering.triton import disk
+
 _OCP = frozenset((torch.float8_e4m3fn, torch.float8_e5m2))
 _FNUZ = frozenset((torch.float8_e4m3fnuz, torch.float8_e5m2fnuz))
 FP8 = _OCP | _FNUZ
@@ -50,6 +52,7 @@ def hardware_of(device: torch.device) -> Hardware:
 
     if triton.knobs.runtime.interpret:
         return INTERPRETER
+    disk.check_launchers()  # the driver is the first
     with torch.cuda.device(device):
         driver = triton.runtime.driver.active
         target = driver.get_current_target()

@@ -7,16 +7,23 @@ import functools
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import ZERO, Expr
 from compile_paged.ir.operations import Op
+from compile_paged.lowering.ranges import unwrapped
 
 Range = tuple[Expr, Expr]
 
 
 def surely_live(live: Expr, key: Expr) -> Range | None:
     """A range [lo, hi) within [0, key.extent] all of whose keys are live. It may be empty."""
+    plain, modest = unwrapped(live, key)
+    found = _inside(plain, key)
+    return found and (found[0], scalar.where(modest, found[1], found[0]))
+
+
+def _inside(live: Expr, key: Expr) -> Range | None:
     if key not in live.free:
         return ZERO, scalar.where(live, key.extent, ZERO)
     if live.op in (Op.AND, Op.OR):
-        parts = [surely_live(condition, key) for condition in live.args]
+        parts = [_inside(condition, key) for condition in live.args]
         found = [part for part in parts if part]
         if live.op == Op.OR:
             return functools.reduce(_union, found) if found else None

@@ -5,13 +5,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 
 from compile_paged.ir.expr import FLOAT
 from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
 from compile_paged.lowering.forms import substituted
 from compile_paged.lowering.ranges import power_of_two
-from compile_paged.lowering.triton import printer, products, tiles, tuning
+from compile_paged.lowering.triton import prefixes, printer, products, tiles, tuning
 from compile_paged.lowering.triton.binaries import Binary
 from compile_paged.lowering.triton.device.softmax import RECORD
 from compile_paged.lowering.triton.plans import Plan
@@ -25,14 +28,35 @@ def _width(step: Attention, unpacks: bool) -> int:
     return len(values.parts) * products.depth(values.word, FLOAT) if values else 1
 
 
-def reserve(plan: Plan, step: Attention, config: AttentionConfig, programs: int) -> None:
-    plan.reserve("records", RECORD.value * programs)
-    plan.reserve("statistics", 2 * programs * config.rows * (1 + len(step.sums)))
-    plan.reserve("partials", 2 * programs * config.rows * _width(step, config.unpacks))
+@dataclass(frozen=True)
+class Split:
+    """A balanced launch."""
+
+    binary: Binary
+    config: AttentionConfig
+    programs: int
+    lanes: int
 
 
-def begin(source: Source) -> None:
-    source.emit(f"clear_record({source.region('records', torch.int32)})")
+def _named(name: str, config: AttentionConfig) -> str:
+    return f"bundle_{name}" if config.bundles else name
+
+
+def reserve(plan: Plan, step: Attention, splits: Sequence[Split]) -> None:
+    """Only one of the launches has any work."""
+    for split in splits:
+        plan.reserve(_named("records", split.config), RECORD.value * split.programs)
+    lines = max(2 * split.programs * split.config.rows for split in splits)
+    plan.reserve("statistics", lines * (1 + len(step.sums)))
+    plan.reserve("partials", lines * _width(step, splits[0].config.unpacks))
+
+
+def _records(source: Source, config: AttentionConfig) -> str:
+    return source.region(_named("records", config), torch.int32)
+
+
+def begin(source: Source, config: AttentionConfig) -> None:
+    source.emit(f"clear_record({_records(source, config)})")
 
 
 def finish(tile: tiles.Tile, step: Attention, config: AttentionConfig, axis: Axis) -> None:
@@ -41,22 +65,39 @@ def finish(tile: tiles.Tile, step: Attention, config: AttentionConfig, axis: Axi
     if not config.balanced:
         _outputs(tile.rows(axis), step, axis, config.unpacks)
         return
-    unit = f"{tile.base} + {tile.first}, {tile.count}, pieces"
-    with source.block("if opens & (pieces == 1)"):
+    sums = [f"row_sum{i}" for i in range(len(step.sums))]
+    segment = f" + {tile.first}" if config.bundles else ""  # its rows stand at the top of the tile
+    source.emit(f"line = slot_lines(opens, {config.rows}){segment}")
+    statistics = f"{source.region('statistics', FLOAT)} + line * {1 + len(sums)}"
+    places = {name: statistics + f" + {i}" * bool(i) for i, name in enumerate(["row_peak", *sums])}
+    if step.feature:
+        feature = axis.beside("feature", width).lanes
+        places["mixed"] = f"{source.region('partials', FLOAT)} + line * {width} + {feature}"
+    present = f"{axis.lanes} < {tile.count}"
+    ends, unit = "opens & (pieces == 1)", f"{tile.base} + {tile.first}, {tile.count}"
+    if config.bundles:
+        ends += " & (segment > 0)"
+        unit = f"{tile.base}, members * {printer.integer(tile.scope, config.bundles.group)}"
+        with source.block("if (segment > 0) & (members > 1)"):
+            _add_prefix(source, places, present)
+    with source.block(f"if {ends}"):
         _outputs(tile.rows(axis), step, axis, config.unpacks)
     with source.block("else"):
-        names = ["row_peak", *(f"row_sum{i}" for i in range(len(step.sums)))]
-        records = source.region("records", torch.int32)
-        source.emit(f"""
-            line = claim_lines({records}, opens, {unit}, {config.rows})
-            present = {axis.lanes} < {tile.count}
-        """)
-        for i, name in enumerate(names):
-            place = f"{source.region('statistics', FLOAT)} + line * {len(names)} + {i}"
-            source.emit(f"tl.store({place}, {name}, present)")
-        if step.feature:
-            place = f"line * {width} + {axis.beside('feature', width).lanes}"
-            source.emit(f"tl.store({source.region('partials', FLOAT)} + {place}, mixed, present)")
+        source.emit(f"write_record({_records(source, config)}, opens, {unit}, pieces)")
+        for name, place in places.items():
+            source.emit(f"tl.store({place}, {name}, {present})")
+
+
+def _add_prefix(source: Source, places: dict[str, str], present: str) -> None:
+    """Other threads wrote these lines, and will write them again."""
+    (_, peak), *others = places.items()
+    source.emit(f"""
+        tl.debug_barrier()
+        row_peak, own, prefix = join_peaks(row_peak, tl.load({peak}, {present}, -INF))
+    """)
+    for name, place in others:
+        source.emit(f"{name} = {name} * own + tl.load({place}, {present}, 0.0) * prefix")
+    source.emit("tl.debug_barrier()")
 
 
 def _outputs(rows: Scope, step: Attention, axis: Axis, unpacks: bool) -> None:
@@ -73,29 +114,56 @@ def _outputs(rows: Scope, step: Attention, axis: Axis, unpacks: bool) -> None:
         printer.store(scope, output, *axes)
 
 
-def plan(
-    plan: Plan, step: Attention, split: AttentionConfig, first: Binary, programs: int, lanes: int
-) -> None:
-    rows = min(plan.count(*step.rows), split.rows)
-    config = tuning.merge(plan, split, step, _width(step, split.unpacks), first.source.reports)
-    binary = plan.kernel(merge, step, config)
-    plan.launch(binary, programs * rows, rows=rows, lanes=lanes, height=split.rows)
+def plan(plan: Plan, step: Attention, splits: Sequence[Split]) -> None:
+    first, last = splits[0], splits[-1]
+    rows, width = min(plan.count(*step.rows), first.config.rows), _width(step, first.config.unpacks)
+    config = tuning.merge(plan, first.config, step, width, first.binary.source.reports)
+    plan.launch(
+        plan.kernel(merge, step, config),
+        first.programs * rows,
+        rows=rows,
+        lanes=first.lanes,
+        height=first.config.rows,
+        bundle_programs=last.programs,
+        bundle_lanes=last.lanes,
+    )
 
 
 def merge(source: Source, step: Attention, config: MergeConfig) -> None:
-    """A program to each row of each record."""
+    """A program to each row of each record. They share out the rows of bundles."""
     source.declare("rows", "lanes", "height")
-    source.threads(config.warps)
+    # The rows of bundles must not take registers that would keep a program from its place.
+    source.threads(config.warps, registers=64 if config.bundles and config.warps == 1 else 0)
     source.follow()
-    source.emit(f"""
-        owner, row = tl.program_id(0) // rows, tl.program_id(0) % rows
-        point, count, pieces = read_record({source.region("records", torch.int32)}, owner)
-    """)
+    if config.bundles:
+        source.emit(f"bundled = {prefixes.is_bundled(source)}")
+    source.emit("owner, row = tl.program_id(0) // rows, tl.program_id(0) % rows")
+    _merge_row(source, step, config, "records", "lanes, height")
+    if config.bundles:
+        with source.block("if bundled"):
+            _merge_bundles(source, config.bundles.bundled(step), config)
+    if config.checks:
+        source.raise_faults()
+
+
+def _merge_bundles(source: Source, step: Attention, config: MergeConfig) -> None:
+    source.declare("bundle_programs", "bundle_lanes")
+    records = source.region("bundle_records", torch.int32)
+    source.emit(f"splits = count_splits({records}, bundle_programs)")
+    with source.loop("line", "tl.program_id(0)", "tl.max(splits) * HEIGHT", "tl.num_programs(0)"):
+        source.emit("owner, row = tl.sum((splits <= line // HEIGHT).to(tl.int32)), line % HEIGHT")
+        _merge_row(source, step, config, "bundle_records", "bundle_lanes, HEIGHT")
+
+
+def _merge_row(
+    source: Source, step: Attention, config: MergeConfig, records: str, layout: str
+) -> None:
+    source.emit(f"point, count, pieces = read_record({source.region(records, torch.int32)}, owner)")
     with source.block("if row < count"):
         sums, width = len(step.sums), _width(step, config.unpacks)
         regions = ", ".join(source.region(name, FLOAT) for name in ("statistics", "partials"))
         shapes = f"SUMS={sums}, PADDED_SUMS={power_of_two(sums)}, WIDTH={width}"
-        where = f"{regions}, owner, row, pieces, lanes, height"
+        where = f"{regions}, owner, row, pieces, {layout}"
         source.emit(
             f"row_peak, sums, mixed = merge_pieces({where}, {shapes}, AT_ONCE={config.pieces})"
         )
@@ -103,5 +171,3 @@ def merge(source: Source, step: Attention, config: MergeConfig) -> None:
             source.emit(f"row_sum{i} = column_of(sums, {i})")
         with tiles.at_point(source, step, "point + row") as scope:
             _outputs(scope, step, Axis("row", 1), config.unpacks)
-    if config.checks:
-        source.raise_faults()

@@ -14,8 +14,9 @@ import torch
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, ZERO, Expr, const, exact_in, find, var
 from compile_paged.ir.operations import Op
+from compile_paged.lowering.bitfields import Field, field
 from compile_paged.lowering.triton import formats, printer
-from compile_paged.lowering.triton.packing import WORD, Field, field
+from compile_paged.lowering.triton.packing import WORD
 from compile_paged.lowering.triton.scope import Scope, Value
 from compile_paged.lowering.triton.writer import Axis
 
@@ -69,9 +70,7 @@ def _half(scope: Scope, e: Expr, dtype: torch.dtype) -> Value:
         return _look_up(scope, *book, dtype)
     if operands := _fused(e, dtype):
         parts = [_half(scope, x, dtype) for x in operands]
-        looked_up = any(_book(x, dtype) for x in operands)
-        product = f"mul_pairs({{}}, {{}}{', PURE=False' * looked_up})"
-        form = product if len(parts) == 2 else "fma_pairs({}, {}, {})"
+        form = "mul_pairs({}, {})" if len(parts) == 2 else "fma_pairs({}, {}, {})"
         return scope.let(form.format(*parts), dtype, *parts)
     e = scalar.cast(e, FLOAT)
     _bind_codes(scope, e)

@@ -166,7 +166,7 @@ class Variants:
         key = skeleton, config, wide, aligned
         if key not in self._sources:
             source = Source(f"paged_{skeleton.__name__}", self.hardware, wide, aligned)
-            source.buffers |= buffer_names(step) if isinstance(step, Step) else {}
+            source.buffers = (buffer_names(step) if isinstance(step, Step) else {}) | source.buffers
             skeleton(source, step, config)
             self._sources[key] = source
         return self._sources[key]

@@ -116,15 +116,15 @@ def whole(scope: Scope, x: Value, *axes: Axis) -> Value:
 
 
 def store(scope: Scope, output: Store, *axes: Axis) -> None:
-    write(scope, *prepare(scope, output, *axes))
+    target, x = prepare(scope, output, *axes)
+    scope.report((target, x), *axes[:1])
+    write(scope, target, x)
 
 
 def prepare(scope: Scope, output: Store, *axes: Axis) -> tuple[Value, Value]:
-    """Where a store goes and what it writes, with its bad indices reported."""
+    """Where a store goes and what it writes."""
     x = held(scope, output.value, output.dtype)
-    target = whole(scope, address(scope, output.buffer, output.address, output.dtype), *axes)
-    scope.report((target, x), *axes[:1])
-    return target, x
+    return whole(scope, address(scope, output.buffer, output.address, output.dtype), *axes), x
 
 
 def write(scope: Scope, target: Value, x: Value) -> None:
@@ -146,13 +146,17 @@ def address(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Val
     return pointer
 
 
+def _runs(offset: Expr) -> list[Expr]:
+    """The terms along which memory is contiguous."""
+    return [e for e, n in algebra.strides(offset).items() if n is ONE and e.op in (Op.VAR, Op.MOD)]
+
+
 def _for_vectors(scope: Scope, buffer: Expr, offset: Expr, dtype: torch.dtype) -> Expr:
     """The same offset. If it runs along columns, Triton is shown that its strides are aligned."""
     source, strides = scope.source, algebra.strides(offset)
-    runs = [e for e, stride in strides.items() if stride is ONE and e.op in (Op.VAR, Op.MOD)]
     is_tile = len({axis for e in strides for axis in value(scope, e).axes}) == 2
     along = source.columns | source.unbounded if is_tile else source.columns
-    if not (lengths := [e.args[-1] for e in runs if value(scope, e).axes & along]):
+    if not (lengths := [e.args[-1] for e in _runs(offset) if value(scope, e).axes & along]):
         return offset
     width = max(math.gcd(16 // dtype.itemsize, n.attr if n.op == Op.CONST else 0) for n in lengths)
     source.vectors.update(e.attr for e in find(Op.BUFFER, buffer))
@@ -310,9 +314,13 @@ def _raw(scope: Scope, e: Expr) -> Value:
     pointer = address(scope, e.args[0], e.args[1], e.dtype)
     mask = scope.mask(pointer.axes, pointer.checks)
     floats = formats.held_as(e.dtype, scope.source.hardware).is_floating_point
-    masking = f", {mask}, {'0.0' if floats else 0}" if mask else ""
-    name = _stem(scope, e.args[0])
-    return scope.let(f"tl.load({pointer}{masking})", e.dtype, pointer, name=name)
+    # In a tile of scores with no run in memory, Triton would lay the threads down the rows, and
+    # each would work out the address of every key.
+    is_grid = len(pointer.axes) == 2 and scope.source.across in pointer.axes
+    turn = "tl.trans({})" if is_grid and not _runs(e.args[1]) else "{}"
+    masking = f", {turn.format(mask)}, {'0.0' if floats else 0}" if mask else ""
+    text = turn.format(f"tl.load({turn.format(pointer)}{masking})")
+    return scope.let(text, e.dtype, pointer, name=_stem(scope, e.args[0]))
 
 
 def _widened(scope: Scope, e: Expr) -> Value:

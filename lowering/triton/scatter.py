@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, INT, TRUE, ZERO, Expr, find, var
@@ -15,7 +15,7 @@ from compile_paged.lowering.ranges import LIMIT
 from compile_paged.lowering.triton import printer, tuning
 from compile_paged.lowering.triton.plans import Plan
 from compile_paged.lowering.triton.printer import value
-from compile_paged.lowering.triton.scope import I32, Scope, Value, checks_of
+from compile_paged.lowering.triton.scope import I32, Scope, Value
 from compile_paged.lowering.triton.tiles import ceil_div
 from compile_paged.lowering.triton.tuning import NestConfig
 from compile_paged.lowering.triton.writer import Axis, Source, anywhere
@@ -137,8 +137,11 @@ class _Nest:
                 )
                 scope.report([valid], axis)
             printer.hoist(scope, [e for s in nest.stores for e in (s.value, s.address)])
-            # Every load comes before the first store: they overlap, and none sees new data.
+            # Every load comes before the asserts and stores: they overlap, and none sees new data.
             pending = [self._prepare(scope, row, j, phase) for j in range(len(nest.stores))]
+            for inner, target, x in pending:
+                inner.adopt(scope)
+                inner.report((target, x), axis)
             if self.roles.together and phase == "both":
                 source.emit("tl.debug_barrier()")
             for inner, target, x in pending:
@@ -153,19 +156,18 @@ class _Nest:
         if start:  # the stores of a nest may differ in their number of chunks
             count = value(scope, store.columns[0].extent)
             scope.guard(scope.let(f"{start} < {count}", BOOL))
+        target, x = printer.prepare(scope, store, self.axis, axis)
+        rows.adopt(scope)
         if phase == "both":
-            target, x = printer.prepare(scope, store, self.axis, axis)
-            rows.adopt(scope)
             return scope, target, x
         region = self.source.region(f"stage{self.number}_{j}", store.dtype)
         line = f"(program{self.number}.to(tl.int64) * {self.rows} + {row}) * {axis.length}"
         stage = scope.let(f"{region} + {line} + {axis.lanes}", INT, row, axis)
-        target, x = printer.prepare(scope, store, self.axis, axis)
         if phase == "read":
-            return scope, stage, x
+            return scope, replace(stage, checks=target.checks), x
         # Of `x` only the checks are kept, so its loads of the cache are dead code.
         staged = scope.let(f"tl.load({stage}, {scope.mask(stage.axes)})", store.dtype, stage)
-        return scope, target, Value(staged.text, staged.kind, staged.axes, checks_of([x]))
+        return scope, target, replace(staged, checks=x.checks)
 
 
 def _one_chunk(stores: Sequence[Store], lengths: Sequence[int]) -> bool:

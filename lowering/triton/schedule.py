@@ -12,8 +12,10 @@ from dataclasses import dataclass
 
 from compile_paged.ir.expr import BOOL, TRUE
 from compile_paged.lowering.ranges import ceil_div
-from compile_paged.lowering.triton.device.schedule import LEAST_SHARE, OVERHEAD
+from compile_paged.lowering.triton.device.schedule import LEAST_SHARE
 from compile_paged.lowering.triton.plans import Plan
+from compile_paged.lowering.triton.prefixes import Sharing
+from compile_paged.lowering.triton.printer import unflatten
 from compile_paged.lowering.triton.scope import I32, Scope
 from compile_paged.lowering.triton.tiles import Keys, Tile, Units
 from compile_paged.lowering.triton.writer import Axis, Source
@@ -32,16 +34,27 @@ class Piece:
 
 @contextmanager
 def pieces(
-    source: Source, units: Units, row_axis: Axis, balanced: bool, window: bool = False
+    source: Source,
+    units: Units,
+    row_axis: Axis,
+    balanced: bool,
+    window: bool = False,
+    sharing: Sharing | None = None,
 ) -> Iterator[Piece]:
-    """The body runs for each piece that has a valid row. A `window` limits the rows as well."""
+    """The body runs for each piece that has a valid row. A `window` limits the rows as well.
+
+    With `sharing`, a piece is of one `segment` of a bundle of `members`.
+    """
     source.declare("first_unit", "units")
     if balanced:
-        _costs(source, units)
-    with source.function("piece", "unit", *_SHARE * balanced), ExitStack() as blocks:
+        _costs(source, units, sharing)
+    parameters = "unit", *_SHARE * balanced, *("segment", "members") * bool(sharing)
+    with source.function("piece", *parameters), ExitStack() as blocks:
         tile = units.open(Scope(source), "unit")
         if window:
             _clip(tile)
+        if sharing:
+            sharing.narrow(tile)
         rows = tile.rows(row_axis)
         if window or units.step.valid is not TRUE:
             some = f"if tl.max({rows.mask([row_axis])}.to(tl.int32)) > 0"
@@ -53,20 +66,28 @@ def pieces(
         else:
             source.emit(f"start = {keys.first}\nstop = start + {keys.count}")
         yield Piece(tile, rows, keys)
+    if sharing:
+        with source.function("segments", "unit", *_SHARE):
+            record = sharing.record(units.open(Scope(source), "unit").scope)
+            share = f"{record}, unit, {', '.join(_SHARE)}, KEYS={units.keys}"
+            source.emit(f"run_segments({source.closure('piece')}, {share})")
     source.clear_faults()
     if balanced:
         source.declare("lanes")
-        parts = f"costs, ({source.captured('costs')}), piece, ({source.captured('piece')})"
-        source.emit(f"run_share({parts}, first_unit, units, lanes)")
+        work = source.closure("segments" if sharing else "piece")
+        share = f"first_unit, units, lanes, OVERHEAD={units.overhead}"
+        source.emit(f"run_share({source.closure('costs')}, {work}, {share})")
     else:  # backwards, because under a causal mask the later rows take longer
         source.emit(f"piece(first_unit + units - 1 - tl.program_id(0), {source.captured('piece')})")
 
 
-def _costs(source: Source, units: Units) -> None:
+def _costs(source: Source, units: Units, sharing: Sharing | None) -> None:
     with source.function("costs", "unit", "exists"):
         scope, axis = Scope(source), Axis("unit", 0, rank=1)  # the caller sets its length
         scope.guard(scope.let("exists", BOOL, axis))
-        source.emit(f"return {units.cost(scope, scope.let('unit', I32, axis))}")
+        unflatten(scope, scope.let("unit", I32, axis), units.digits)
+        cost = sharing and f"bundle_costs({sharing.record(scope)}, exists, KEYS={units.keys})"
+        source.emit(f"return {cost or units.cost(scope, axis)}")
 
 
 def _clip(tile: Tile) -> None:
@@ -87,6 +108,7 @@ def balance(plan: Plan, units: Units, count: int, capacity: int) -> tuple[int, i
         if capacity % wider > capacity // 14:  # that many programs would stand idle
             break
         lanes = wider
-    tiles = ceil_div(plan.count(units.step.key), units.keys) + OVERHEAD.value
-    shares = min(capacity // lanes, ceil_div(ceil_div(count, lanes) * tiles, LEAST_SHARE.value))
+    tiles = ceil_div(plan.count(units.step.key), units.keys) + units.overhead
+    least = units.overhead + LEAST_SHARE.value
+    shares = min(capacity // lanes, ceil_div(ceil_div(count, lanes) * tiles, least))
     return lanes * shares, lanes

@@ -50,9 +50,15 @@ class Units:
     """
 
     def __init__(
-        self, step: Tiled, height: int, keys: int, lockstep: bool, single: bool = False
+        self,
+        step: Tiled,
+        height: int,
+        keys: int,
+        lockstep: bool,
+        single: bool = False,
+        overhead: int = 1,
     ) -> None:
-        self.step, self.height, self.keys = step, height, keys
+        self.step, self.height, self.keys, self.overhead = step, height, keys, overhead
         token = step.runs.token if step.runs else None
         self.rows = ordered_rows(step)
         self.group = scalar.count([v for v in step.rows if v is not token])
@@ -91,13 +97,12 @@ class Units:
             rows = scope.let(count, I32, name="rows")
         return Tile(self, scope, first, rows)
 
-    def cost(self, outer: Scope, unit: Value) -> str:
+    def cost(self, scope: Scope, axis: Axis) -> str:
         """About how many key tiles each unit takes, judged by its first row; 0 if it has no rows.
 
-        `outer` guards the units that do not exist.
+        `scope` has the units' digits along `axis`, and guards those that do not exist.
         """
-        step, scope = self.step, outer.child()
-        printer.unflatten(scope, unit, self.digits)
+        step = self.step
         if step.runs:
             token, before = scope.known[self.leader], scope.child()
             request = scope.known[RUN_VALUE] = self._request(scope, token)
@@ -108,14 +113,14 @@ class Units:
         whole, by_row = split(step.valid, (*step.rows, RUN_VALUE))
         if whole is not TRUE:
             scope.guard(value(scope, whole))
-        exists = scope.mask(unit.axes)
+        exists = scope.mask([axis])
         if by_row is not TRUE:
             scope.guard(value(scope, by_row))
         lo, hi = integer(scope, step.lo), integer(scope, step.hi)
         tiles = f"tiles_between({lo}, {hi}, {self.keys})"
-        if (valid := scope.mask(unit.axes)) != exists:
+        if (valid := scope.mask([axis])) != exists:
             tiles = f"tl.where({valid}, {tiles}, 0)"
-        return f"tl.where({exists}, {tiles} + OVERHEAD, 0)"
+        return f"tl.where({exists}, {tiles} + {self.overhead}, 0)"
 
     def _first_row(self, scope: Scope) -> Value:
         first = algebra.add(

@@ -11,13 +11,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import FLOAT, TRUE, ZERO, Expr, const, find, var
+from compile_paged.ir.expr import FLOAT, ONE, TRUE, ZERO, Expr, const, find, var
 from compile_paged.ir.operations import Op
-from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, expressions
-from compile_paged.lowering.ranges import ceil_div, power_of_two
-from compile_paged.lowering.triton import products
+from compile_paged.ir.spec import Attention, Expand, Indexer, Scatter, Store, expressions
+from compile_paged.lowering.ranges import LIMIT, ceil_div, power_of_two
+from compile_paged.lowering.triton import prefixes, products
+from compile_paged.lowering.triton.device.prefixes import HEIGHT
 from compile_paged.lowering.triton.plans import Plan
+from compile_paged.lowering.triton.prefixes import Sharing
 from compile_paged.lowering.triton.tiles import Units
+
+# Of the tables, for each multiprocessor. With half of it live, a search for prefixes costs 2%.
+SEARCHED_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
@@ -31,9 +36,12 @@ class AttentionConfig:
     unpacks: bool  # a packed cache is read in words
     edges: bool = False  # only tiles at the edge of a range are masked
     single: bool = False  # one tile holds all the rows
+    searches: Sharing | None = None  # it first looks for requests that begin alike
+    bundles: Sharing | None = None  # its units are bundles of those
+    overhead: int = 1  # what starting a unit costs, in key tiles
 
     def units(self, step: Attention) -> Units:
-        return Units(step, self.rows, self.keys, lockstep=True, single=self.single)
+        return Units(step, self.rows, self.keys, True, self.single, self.overhead)
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class MergeConfig:
     warps: int
     checks: bool
     unpacks: bool
+    bundles: Sharing | None
 
 
 @dataclass(frozen=True)
@@ -148,7 +157,33 @@ def _load(plan: Plan, step: Attention, height: int, keys: int, key_bytes: int) -
     return _Load.UNEVEN if each >= 1 else _Load.FEW
 
 
-def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
+def _key_loads(step: Attention) -> list[Expr]:
+    return [x for d in step.dots for x in find(Op.LOAD, d.k) if {d.axis, step.key} <= x.free]
+
+
+def _is_quantised(step: Attention) -> bool:
+    return any(x.is_int or x.dtype.itemsize == 1 for x in _key_loads(step))
+
+
+def worth_searching(plan: Plan, step: Attention, shared: Sharing) -> bool:
+    units, axes = plan.count(*step.batch), (step.feature, *(dot.axis for dot in step.dots))
+    key_bytes = sum(map(plan.count, filter(None, axes))) * (1 if _is_quantised(step) else 2)
+    is_large = units * plan.count(step.key) * key_bytes >= SEARCHED_BYTES * plan.hardware.processors
+    return is_large and plan.count(*shared.requests) > 1 and units * HEIGHT.value < LIMIT
+
+
+def _searches(plan: Plan, step: Attention, config: AttentionConfig) -> Sharing | None:
+    shared = prefixes.sharing(step)
+    if not (shared and config.balanced and config.single and 2 * config.rows <= HEIGHT.value):
+        return None
+    is_fixed = scalar.count((*step.batch, step.key)).op == Op.CONST
+    is_futile = is_fixed and not worth_searching(plan, step, shared)
+    return None if is_futile or algebra.at_most(scalar.count(shared.requests), 1) else shared
+
+
+def attention(
+    plan: Plan, step: Attention, bundles: Sharing | None = None
+) -> Iterator[AttentionConfig]:
     rows = scalar.count(step.rows)
     dtype = products.product_type(step.operands, plan.hardware)
     width = products.depth(step.feature, FLOAT) if step.feature else 16
@@ -166,12 +201,13 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
     if step.runs or (rows.op != Op.CONST and height < tallest):  # to have fewer kernels
         loads = [_Load.FEW, _Load.UNEVEN]
     causes = rows, scalar.count(step.batch), step.key.extent, *find(Op.SIZE, step.lo, step.hi)
-    load = plan.choose(loads, load if load in loads else _Load.UNEVEN, *causes)
+    load = load if load in loads else _Load.UNEVEN
+    load = _Load.UNEVEN if bundles else plan.choose(loads, load, *causes)
     if height == 16 and max(width, depth) <= 128 and dtype.itemsize <= 2:
-        reads = [x for d in step.dots for x in find(Op.LOAD, d.k) if {d.axis, step.key} <= x.free]
-        if any(x.is_int or x.dtype.itemsize == 1 for x in reads):
+        if _is_quantised(step):
             # Conversions set the pace, and one warp needs no barriers. What all the keys of a tile
             # share is loaded once.
+            reads = _key_loads(step)
             paged = any(_shared_by(16, x, step) and not _shared_by(32, x, step) for x in reads)
             keys, warps = 16 if paged else 32, 1
         else:  # with few units, finer tiles give more even shares
@@ -189,9 +225,11 @@ def attention(plan: Plan, step: Attention) -> Iterator[AttentionConfig]:
         unpacks=_unpacks(plan, *(dot.k for dot in step.dots), step.value or ZERO),
         edges=height >= 64,
         single=height < tallest or algebra.at_most(rows, height),
+        bundles=bundles,
+        overhead=5 if height >= 64 and step.live is not TRUE else 1,
     )
     while True:
-        yield config
+        yield replace(config, searches=_searches(plan, step, config) if dtype != FLOAT else None)
         if config.stages > 2:
             config = replace(config, stages=config.stages - 1)
         elif config.keys > 16:
@@ -211,9 +249,8 @@ def merge(
     count = scalar.count(split.units(step).digits)
     few = plan.choose((False, True), 2 * plan.number(count) < plan.hardware.processors, count)
     at_once = min(max(8192 // width, 4), 64) if few else 8 if width <= 128 else 4
-    return MergeConfig(
-        at_once, power_of_two(at_once * width // 1024, most=4), checks, split.unpacks
-    )
+    warps = power_of_two(at_once * width // 1024, most=4)
+    return MergeConfig(at_once, warps, checks, split.unpacks, split.searches)
 
 
 def indexer(plan: Plan, step: Indexer) -> Iterator[IndexerConfig]:
@@ -250,6 +287,11 @@ def topk(plan: Plan, step: Indexer, checks: bool) -> TopkConfig:
     return TopkConfig(threads // hardware.warp, held // threads, streams, listed, checks)
 
 
+def _is_strided(store: Store) -> bool:
+    """Whether no two columns are neighbours in memory."""
+    return bool(store.columns) and ONE not in map(algebra.strides(store.address).get, store.columns)
+
+
 def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[NestConfig, ...]:
     """`tall` has, for each nest whose tile must span all its coupled rows, how many those are.
 
@@ -269,7 +311,13 @@ def scatter(plan: Plan, step: Scatter, tall: Sequence[Expr | None]) -> tuple[Nes
         reduction = 1024 if reduction > 256 else reduction
         if (together := tall[i]) is None:
             height = min(max(1, 2048 // max(*widths, reduction)), 128)
-            return NestConfig(height, tuple(widths), reduction, 2, False)
+            if any(map(_is_strided, step.nests[i].stores)):
+                # A warp's lanes run down the rows first. So each row gets four, to share a line.
+                height = min(height, 8)
+            count, warps = scalar.count(step.nests[i].rows), 2
+            if count.op == Op.CONST and count.attr < height * 4 * plan.hardware.processors:
+                height, warps = ceil_div(height, 4), 4  # too few to hide a wait for memory
+            return NestConfig(height, tuple(widths), reduction, warps, False)
         rows = together.attr if together.op == Op.CONST else tallest
         height = power_of_two(rows, most=256)
         most = max(16, 8192 // height // power_of_two(len(widths)))

@@ -18,6 +18,7 @@ from compile_paged.lowering.triton.device import (
     arithmetic,
     conversions,
     pairs,
+    prefixes,
     schedule,
     softmax,
     topk,
@@ -26,7 +27,7 @@ from compile_paged.lowering.triton.hardware import Hardware
 from compile_paged.lowering.triton.tidy import tidy
 
 WORK = -1  # the slot of the scratch memory that a step's kernels share
-_LIBRARY = (arithmetic, conversions, pairs, schedule, softmax, topk)
+_LIBRARY = (arithmetic, conversions, pairs, schedule, prefixes, softmax, topk)
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Source:
         self.offsets: set[str] = set()  # numbers that are multiples of 16
         self.columns: set[Axis] = set()  # those along which an access may be a vector
         self.unbounded: set[Axis] = set()  # and keys along which a whole tile's may be
+        self.across: Axis | None = None  # the keys of a tile of scores
         self.vectors: set[int] = {WORK}  # the slots of the buffers that have such accesses
         self.remainders: set[Expr] = set()
         self.names: dict[str, str] = {}  # what to call some of the temporaries
@@ -124,6 +126,10 @@ class Source:
     def captured(self, function: str) -> str:
         """The kernel's arguments that a function uses, each with a comma."""
         return "".join(f"{name}, " for name in self._captured[function])
+
+    def closure(self, function: str) -> str:
+        """A function and what it has captured, as two arguments of another."""
+        return f"{function}, ({self.captured(function)})"
 
     def threads(self, warps: int, stages: int = 1, registers: int = 0) -> None:
         """Left to itself, ptxas may take so many `registers` that too few programs run at once."""

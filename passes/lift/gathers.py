@@ -72,6 +72,25 @@ def subscripted_shape(call: Call) -> Index:
     return (*kept[:start], *common, *kept[start:])
 
 
+def stretched(call: Call) -> list[tuple[int, Expr]]:
+    """Each axis of `index_put`'s domain where an operand has another extent, with that extent."""
+    subscripts, _, start, common = _layout(call)
+    domain, values = subscripted_shape(call), call.shape(call.args["values"])
+    if any(n is not ONE for n in values[: -len(domain) or None]):
+        raise Decline("the values have more axes than the slots that they go to")
+    for axis, mask in (pair for pair in subscripts if _is_mask(pair[1])):
+        pairs = zip(call.shape(mask), call.shape(call.source)[axis:], strict=False)
+        if not all(call.lifter.sizes.guard_equal(*pair) for pair in pairs):
+            raise Decline("the mask may have another shape than the tensor that it picks from")
+    shapes = [(start + len(common), call.shape(x)) for _, x in subscripts if not _is_mask(x)]
+    return [
+        (axis, n)
+        for stop, shape in [*shapes, (len(domain), values)]
+        for axis, n in zip(reversed(range(stop)), reversed(shape), strict=False)
+        if n not in (ONE, domain[axis])
+    ]
+
+
 def subscripted(call: Call, index: Index) -> Index:
     """The element of the source that `source[indices]` has at `index`."""
     subscripts, others, start, common = _layout(call)

@@ -2,17 +2,19 @@
 
 Lifted arithmetic wraps as eager's does, under a `cast` wherever it is not proved to fit. Nothing in
 a tensor says whether it holds lengths or hashes, but its use does. So those casts are dropped only
-from a subscript, a comparison with a position and a distance, and only around modest arithmetic.
+around modest arithmetic: in a subscript, and in a comparison if they hold no data. `wrap` lets a
+mask be solved through those that stay.
 """
 
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import torch
 
 from compile_paged.ir import algebra, scalar
-from compile_paged.ir.expr import INT, Axis, Expr, walk
+from compile_paged.ir.expr import INT, ZERO, Expr, const, walk
 from compile_paged.ir.operations import Op
 
 MAX_PAGE = 4096  # a larger divisor takes the high bits of a word, which overflow changes
@@ -21,28 +23,65 @@ _MONOTONE = (Op.SUM, Op.PROD, Op.MIN, Op.MAX, Op.WHERE, Op.DIV)
 
 def subscript(e: Expr, extent: Expr, wraps: bool) -> Expr:
     """A checked index. A slot such as `16 * block + offset` is taken not to overflow."""
-    return algebra.index(_Exact(scales=True).of(e), extent, wraps)
+    return algebra.index(_Exact(of_data=True).of(e), extent, wraps)
 
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
-    """Sums and differences that are compared with a position are taken not to overflow."""
-    exact = _Exact(scales=False)
-    x, y = exact.of(a), exact.of(b)
-    gap = algebra.sub(x, y)
-    if _has_position(gap) and algebra.saturates(gap):
-        return scalar.compare(op, x, y)
+    """Positions alone are taken not to overflow. A sum that holds data wraps."""
+    a, b = _positions(a), _positions(b)
     gap = algebra.sub(a, b)
     if op in (Op.EQ, Op.NE) or algebra.fits(gap, INT) or len(algebra.far_terms(gap)) < 2:
         return scalar.compare(op, a, b)
     return scalar.compare_as_given(op, a, b)
 
 
-def distance(e: Expr) -> Expr:
-    """An integer on its way to a float. A key's distance from its query, as in ALiBi, is exact."""
-    exact = _Exact(scales=False).of(e)
-    keys = {v for v in e.free if v.role is Axis.KEY}
-    is_distance = keys and not _is_data(algebra.partition(exact, keys)[0])
-    return exact if is_distance else e
+def margin(condition: Expr) -> Expr | None:
+    """The p for which an ordering of integers is `p >= 0`, if kernels can tell its sign."""
+    test = condition.args[0] if condition.op == Op.NOT else condition
+    if test.op not in (Op.GE, Op.LT) or not test.args[0].is_int:
+        return None
+    gap = algebra.sub(*test.args)
+    if test.op == Op.LT and not (_has_position(gap) and algebra.saturates(gap)):
+        return None
+    return algebra.sub(-1, gap) if condition.op == Op.LT else gap
+
+
+class Wrap(NamedTuple):
+    """A key's position plus an integer that may be near an end of its type, such as "no limit"."""
+
+    total: Expr  # the sum, in a row where it does not overflow
+    rows: Expr  # whether it may overflow in this row, so that all its values are near an end
+    high: Expr  # in such a row, at least zero for the keys whose values are near the upper end
+
+
+def wrap(e: Expr, key: Expr, edge: Expr) -> Wrap | None:
+    """`e` as such a sum, if it is one, and the `edge` that it is compared with is modest."""
+    if not _may_wrap(e):
+        return None
+    position, rest = algebra.partition(_modular(e, e.dtype), [key])
+    position, start = _positions(position), scalar.cast(rest, e.dtype)
+    total, limits = algebra.add(position, start), torch.iinfo(e.dtype)
+    room, reach, poly = limits.max // 2, algebra.magnitude(position), algebra.terms(edge)
+    if position in (key, algebra.mul(key, -1)):
+        reach = min(reach, room)
+    is_modest = abs(poly.pop((), 0)) < room and all(abs(c) <= MAX_PAGE for c in poly.values())
+    is_plain = _is_data(rest) and not _is_data(position) and reach <= room
+    if not (is_modest and is_plain and algebra.saturates(algebra.sub(total, edge))):
+        return None
+    if algebra.nonnegative(position):
+        rows, last = scalar.compare_as_given("gt", start, const(limits.max - reach)), limits.max
+    elif algebra.at_most(position, ZERO):
+        rows, last = scalar.compare_as_given("lt", start, const(limits.min + reach)), limits.min - 1
+    else:
+        return None
+    return Wrap(total, rows, algebra.sub(scalar.cast(algebra.sub(last, start), INT), position))
+
+
+def _modular(e: Expr, dtype: torch.dtype) -> Expr:
+    """A sum that is about to wrap in `dtype`, without the casts that this makes needless."""
+    if _may_wrap(e) and e.dtype.itemsize >= dtype.itemsize:
+        return _modular(e.args[0], dtype)
+    return scalar.rebuild(e, [_modular(a, dtype) for a in e.args]) if e.op == Op.SUM else e
 
 
 def is_length(e: Expr) -> bool:
@@ -52,10 +91,8 @@ def is_length(e: Expr) -> bool:
 
 
 def _has_position(e: Expr) -> bool:
-    e = e.args[0] if _may_wrap(e) and not _is_data(e) else e
-    return e.op == Op.VAR or (
-        e.op in _MONOTONE and any(_has_position(a) for a in e.args if a.is_int)
-    )
+    is_open = e.op in _MONOTONE or _may_wrap(e)
+    return e.op == Op.VAR or (is_open and any(_has_position(a) for a in e.args if a.is_int))
 
 
 def _is_data(e: Expr) -> bool:
@@ -86,22 +123,25 @@ def _unwrapped(e: Expr) -> Expr:
     return e
 
 
-class _Exact:
-    """Drops casts. With `scales`, data may be multiplied, as a block's number is in a slot."""
+def _positions(e: Expr) -> Expr:
+    return _Exact(of_data=False).of(e)
 
-    def __init__(self, scales: bool) -> None:
-        self.scales = scales
+
+class _Exact:
+    """Drops the casts of positions, and perhaps `of_data` such as a block's number in a slot."""
+
+    def __init__(self, of_data: bool) -> None:
+        self.of_data = of_data
         self.of = scalar.transform(self._rule)
 
     def _rule(self, e: Expr) -> Expr | None:
         if not e.is_int:
             return e
+        if self.of_data and e.op in (Op.MIN, Op.MAX):  # a clamp would hide that a sum overflowed
+            return _positions(e)
         inner = _unwrapped(e)
         if inner is not e and self._is_modest(inner, e.dtype if _may_wrap(e) else torch.int32):
             return self.of(inner)
-        if _may_wrap(e):
-            inner = e.args[0]  # the casts inside it stay, but a position comes to light
-            return self.of(inner) if _has_position(inner) and self._is_modest(inner, e.dtype) else e
         if e.op in (Op.DIV, Op.MOD) and _is_data(e.args[0]):
             divisor = e.args[1]
             if divisor.op == Op.CONST and divisor.attr > MAX_PAGE:
@@ -122,11 +162,7 @@ class _Exact:
         if not _is_data(e):  # positions alone: modest, unless fixed sizes show that they overflow
             is_open = algebra.interval(e)[1] - algebra.interval(e)[0] == float("inf")
             return is_open and all(abs(c) <= MAX_PAGE for c in poly.values())
-        if self.scales and len(poly) > 1:
-            return all(abs(c) <= 2 ** (bits // 2) for c in poly.values())
-        return all(
-            abs(c) == len(m) == 1 and algebra.fits(m[0], dtype)
-            if any(map(_is_data, m))
-            else abs(c) <= MAX_PAGE
-            for m, c in poly.items()
-        )
+        if len(poly) > 1:
+            return self.of_data and all(abs(c) <= 2 ** (bits // 2) for c in poly.values())
+        ((m, c),) = poly.items()  # a multiple, as in `word << 16`, is meant to drop the high bits
+        return self.of_data and abs(c) == len(m) == 1 and algebra.fits(m[0], dtype)

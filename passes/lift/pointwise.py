@@ -25,8 +25,6 @@ INF = const(math.inf)
 def _operand(call: Call, x: Any, index: Index, dtype: torch.dtype, wide: bool = False) -> Expr:
     """`x` promoted to `dtype`. With `wide`, a float operand is kept in float32."""
     value = call.read(x, index)
-    if value.is_int and dtype.is_floating_point:
-        value = integers.distance(value)
     if dtype == torch.int32 and integers.is_length(value):
         return value
     return cast(value, FLOAT if wide and dtype.is_floating_point else dtype)

@@ -135,6 +135,7 @@ def _softmax(call: Call, index: Index) -> Expr:
 def _sdpa(call: Call, index: Index) -> Expr:
     q, k, v, mask = (call.args[name] for name in ("query", "key", "value", "attn_mask"))
     width, depth = call.shape(k)[-2:]
+    call.lifter.sizes.guard_equal(width, call.shape(v)[-2])  # torch's CPU kernel does not check
     if call.args["scale"] is None:
         call.lifter.sizes.require_constant(depth)
         scale = const(1 / math.sqrt(depth.attr))

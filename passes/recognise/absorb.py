@@ -18,7 +18,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scene, scratch
+from compile_paged.passes.fusion import Scene, scratch, substituted
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Lifter
 from compile_paged.passes.recognise import tiles
@@ -45,17 +45,16 @@ def _product(dot: Dot, column: Expr, store: Store) -> Matmul:
     """`store` of a product for each `column`."""
     key = var(tiles.KEY, column.extent)
     step = Matmul(
-        batch=(),
-        rows=(),
         key=column,
         dots=(dot,),
         operands=factors.operand_type([dot.q, dot.k]),
+        lo=ZERO,
         hi=column.extent,
-        outputs=(dataclasses.replace(store, value=spec.LOGIT, columns=(column,)),),
+        outputs=(dataclasses.replace(store, value=spec.dot_slot(0), columns=(column,)),),
     )
     axes = [v for v in digits.variables(store.address) if v is not column]
     names = {column: key, dot.axis: var("d0", dot.axis.extent)}
-    return tiles.arrange(spec.map_expressions(step, scalar.transform(names.get)), axes)
+    return tiles.arrange(substituted(step, names), axes)
 
 
 class Products(tiles.Products):

@@ -15,9 +15,10 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import MIXED, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift import digits, factors
-from compile_paged.passes.lift.lifter import Index, Lifter, refs
+from compile_paged.passes.lift.lifter import Index, refs
 from compile_paged.passes.recognise import absorb, causes, survivors, tiles
 from compile_paged.passes.recognise.attention_steps import Draft, steps
 from compile_paged.passes.recognise.softmax import Mismatch, Softmax, Term
@@ -63,7 +64,9 @@ def recognise(scene: Scene, root: Node) -> list[Fusion]:
                 statistic,
                 "drop this use of the scores, or compute it from a product of its own",
             ) from None
-    return [match.fusion() for match in matches]
+    # A statistic in a key's term can undo its mask, and must then be taken over all keys too.
+    may_skip = not any(match.holds_statistic() for match in matches)
+    return [match.fusion(may_skip) for match in matches]
 
 
 def _match(scene: Scene, chain: list[Node]) -> _Match:
@@ -103,13 +106,12 @@ class _Match:
     def __init__(self, scene: Scene, chain: list[Node], given: Collection[Node] = ()) -> None:
         self.scene, self.root, self.top = scene, chain[0], chain[-1]
         self.forced = set(chain)
-        horizon = scene.memory.position[self.top]
         policy = tiles.inlining(scene, chain)
 
         def inline(node: Node, at: Index) -> bool:
             return node in self.forced or (node not in given and policy(node, at))
 
-        self.lifter = Lifter(scene.memory, scene.sizes, horizon, inline)
+        self.lifter = scene.lifter(self.top, inline)
         index = digits.refine(digits.fresh(scene.sizes.shape(self.top)), self._probe)
         result, closed, self.key = self._lift(self.top, index)
         position = self._position(closed, self.key)
@@ -129,6 +131,7 @@ class _Match:
         if not self.products.dots:
             tiles.require_visible(scene, self.lifter, self.key, Role.SOFT, "scores", body)
             body = self.products.of_one_element(body)
+            self.softmax.keeps_roundings = True  # eager's own maximum is then the shift
         if not self.products.dots:
             exponentials = find(Op.EXP, body)
             tiles.require_visible(scene, self.lifter, self.key, Role.PAGED, "scores", *exponentials)
@@ -176,17 +179,15 @@ class _Match:
             term = self.lifter.open(reduction, at)
             return {c for c in find(Op.CLOSED, term) if tiles.is_product(c, key)}
 
-        place = var("place", key.extent)
+        # This comes first, since the lifter looks inside only what it has met along the key.
+        inside = find(Op.CLOSED, self.lifter.open(closed, key))
         (place,) = digits.refine(
-            (place,), lambda at: find(Op.CLOSED, self.lifter.open(closed, *at))
+            (var("place", key.extent),), lambda at: find(Op.CLOSED, self.lifter.open(closed, *at))
         )
         parts = digits.variables(place)
         if not 1 < len(parts) <= MAX_KEY_AXES:
             return key
-        statistics = [
-            c for c in find(Op.CLOSED, self.lifter.open(closed, key)) if key not in c.free
-        ]
-        alike = [c for c in statistics if self.lifter.extent(c) is key.extent]
+        alike = [c for c in inside if key not in c.free and self.lifter.extent(c) is key.extent]
         theirs = {p for statistic in alike for p in products(statistic, key)}
         for order in itertools.permutations(parts) if theirs else ():
             values = algebra.unflatten(key, [v.extent for v in order])
@@ -208,7 +209,7 @@ class _Match:
         """Features are the axes of the result that only the values depend on."""
         scored = [term.exponent.core, *spec.expressions(tuple(self.products.dots))]
         features = [v for v in self.axes if not any(v in e.free for e in scored)]
-        cached = [f for f in term.factors if self.key in f.free]
+        cached = [f for f, _ in term.factors if self.key in f.free]
         self.spare = [v for v in features if not any(v in f.free for f in cached)]
         features = [v for v in features if v not in self.spare]
         if self.projection:  # the features that are left belong to the weight
@@ -218,7 +219,7 @@ class _Match:
                 reason = "the values are scaled after they are projected"
                 raise Decline(reason, self.root, "scale the weight instead")
         is_statistic = not features and not tiles.caches(self.scene, self.key, *cached)
-        if is_statistic and self.scene.survey.reduces(self.root):
+        if is_statistic and self.scene.survey.does(self.root, Effect.REDUCES):
             raise Unrelated("no values are summed")
         self.scene.sizes.require_constant(*(v.extent for v in features))
         self.feature = var("e", scalar.count(features))
@@ -230,7 +231,6 @@ class _Match:
         self.joined = dict(zip(features, places, strict=True))
         self.axes = [v for v in self.axes if v not in features]
         join = scalar.transform(self.joined.get)
-        term.factors = [self.lifter.close(f) if self.key in f.free else f for f in term.factors]
         self.rounded |= term.rounded
 
         def accumulate(varying: list[Expr]) -> Expr:
@@ -238,8 +238,13 @@ class _Match:
             return MIXED
 
         # Scales of the values that are the same for every key apply once, to the result.
-        inner, outer = factors.hoist(term.factors, [self.key])
-        term.factors = inner + outer
+        whole = [(self.lifter.close(f) if self.key in f.free else f, at) for f, at in term.factors]
+        term.factors = [
+            (part, at)
+            for f, at in whole
+            for side in factors.hoist([f], [self.key])
+            for part in side
+        ]
         result = self.softmax.total(term, closed, accumulate)
         self.caches += tiles.require_cache(
             self.scene, self.lifter, self.key, "values", *self.values
@@ -311,11 +316,19 @@ class _Match:
         parts = (tuple(self.products.dots), tuple(self.outputs), *self.values, *self.softmax.sums)
         return [self.lifter.close(self.softmax.main.core), *spec.expressions(parts)]
 
-    def fusion(self) -> Fusion:
+    def holds_statistic(self) -> bool:
+        assert self.softmax.main is not None
+        terms = self.softmax.main.core, *self.values, *self.softmax.sums
+        return any(map(self.softmax.has_statistic, terms))
+
+    def fusion(self, may_skip: bool) -> Fusion:
         main = self.softmax.main
         assert main is not None
         if any(depends(x, self.products.slots) for x in spec.expressions(tuple(self.outputs))):
             raise Decline("one of the scores is used on its own", self.root, "drop that use")
+        if any(depends(x, self.joined) for x in self.softmax.sums):
+            reason = "rows that share their scores are normalised by different sums"
+            raise Decline(reason, self.root, "give each row scores of its own")
         draft = Draft(
             axes=self.axes,
             key=self.key,
@@ -324,13 +337,13 @@ class _Match:
             slope=main.slope,
             peak_type=self.softmax.peak_type,
             keeps_roundings=self.softmax.keeps_roundings,
-            may_skip=not self.softmax.has_statistic(main.core),
+            may_skip=may_skip,
             sums=self.softmax.sums,
-            gates=self.softmax.gates,
+            gates={scalar.substitute(g, self.joined): x for g, x in self.softmax.gates.items()},
             feature=self.feature,
             values=self.values,
             rounded=self.rounded,
-            outputs=self.outputs,
+            outputs=tuple(self.outputs),
             root=self.root,
         )
         found: tuple[spec.Step, ...] = (*self.products.before, *steps(draft), *self.after)

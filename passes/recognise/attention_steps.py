@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from compile_paged.ir import algebra, scalar, spec
 from compile_paged.ir.expr import (
     FALSE,
     FLOAT,
+    INT,
     ONE,
     TRUE,
     ZERO,
@@ -22,13 +24,12 @@ from compile_paged.ir.expr import (
     var,
 )
 from compile_paged.ir.operations import Op
-from compile_paged.ir.scalar import F0, F1, NEG_INF, floating
-from compile_paged.ir.spec import PEAK, Attention, Dot, Store
-from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import scratch
-from compile_paged.passes.lift import factors
+from compile_paged.ir.scalar import F0, F1, floating
+from compile_paged.ir.spec import PEAK, Attention, Dot, Nest, Scatter, Store
+from compile_paged.passes.fusion import named, scratch, substituted
+from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.recognise import masks, tiles
-from compile_paged.passes.recognise.softmax import UNGATED, simplify
+from compile_paged.passes.recognise.softmax import HAS_MASS, simplify
 
 
 @dataclass
@@ -40,13 +41,13 @@ class Draft:
     slope: float
     peak_type: torch.dtype
     keeps_roundings: bool
-    may_skip: bool  # not if the score holds a statistic, which can undo a fill
+    may_skip: bool  # the keys that are masked
     sums: list[Expr]
-    gates: list[Expr]
+    gates: dict[Expr, Expr]  # see `Softmax.gates`
     feature: Expr | None
     values: list[Expr]  # the factors that are summed with the probabilities
     rounded: bool  # whether eager rounds the probabilities or the result to 16 bits
-    outputs: list[Store]
+    outputs: tuple[Store, ...]
     root: Node
 
     @property
@@ -57,58 +58,55 @@ class Draft:
         return floating(Op.MUL, core, const(self.slope))
 
 
-def steps(draft: Draft) -> tuple[Attention, ...]:
+def steps(draft: Draft) -> tuple[Attention | Scatter, ...]:
     dead = masks.dead(draft.scaled(draft.core), draft.key, draft.slots)
     dead = dead if draft.may_skip else masks.Dead()
-    written = draft.outputs
-    gated = [dataclasses.replace(s, value=simplify(s.value)) for s in written]
-    draft.outputs = _given(gated, {UNGATED: FALSE})
-    live = scalar.all_of(scalar.negate(dead.condition), _normalising_gate(draft))
-    facts = scalar.conjuncts(live)
-    core = masks.assume(draft.core, facts)
+    unmasked, written = scalar.negate(dead.condition), draft.outputs
+    # A gate that is the mask itself keeps a key in just those rows that have any mass.
+    alike = {slot: HAS_MASS for gate, slot in draft.gates.items() if _is_same(gate, unmasked)}
+    before, kept = _any_key(draft, () if dead.finite else alike)
+    draft.outputs = substituted(_simplified(written, rounds=False), kept | alike)
+    live = scalar.all_of(unmasked, _normalising_gate(draft))
+    core = masks.assume(draft.core, scalar.conjuncts(live))
     core = core if draft.keeps_roundings else factors.without_roundings(core, draft.slots)
     if draft.peak_type in factors.HALVES:  # a maximum that is stored must be one of the scores
         core = scalar.cast(core, draft.peak_type)
-    # Zeroing masked probabilities hides an empty row's NaN only if it zeroes all masked keys.
-    leaks = -torch.inf in dead.fills and any(
-        masks.assume(dead.condition, scalar.conjuncts(gate)) is not FALSE for gate in draft.gates
-    )
-    if not dead.finite and not leaks:
-        return (_step(draft, core, live, draft.outputs),)
-    if leaks and (dead.finite or len(set(draft.gates)) > 1):
-        raise Decline(
-            "the probabilities are zeroed under another mask than the scores",
-            draft.root,
-            "use one mask for both, or mask the scores alone",
-        )
-    peaks, row = scratch("peaks", draft.root, draft.axes, FLOAT)
-    first = _step(draft, core, live, [*draft.outputs, Store(peaks, FLOAT, row, PEAK)])
-    peak = load(peaks, row, FLOAT)
-    if leaks:
-        return first, _empty_rows(draft, gated, scalar.compare(Op.EQ, peak, NEG_INF))
+    if not dead.finite:
+        return *before, _step(draft, core, live, draft.outputs)
     # Under a finite fill, a row with no score well above it gives whatever eager's roundings make
     # of the whole row. Such rows are rare, and are done again at full width.
-    doubtful = scalar.compare(Op.LE, peak, const(masks.MARGIN))
-    outputs = [dataclasses.replace(s, value=simplify(s.value, rounds=True)) for s in written]
-    return first, _step(draft, draft.core, TRUE, _given(outputs, {UNGATED: FALSE}), doubtful)
+    peaks, row = scratch("peaks", draft.root, draft.axes, FLOAT)
+    first = _step(draft, core, live, (*draft.outputs, Store(peaks, FLOAT, row, PEAK)))
+    doubtful = scalar.compare(Op.LE, load(peaks, row, FLOAT), const(masks.MARGIN))
+    outputs = substituted(_simplified(written, rounds=True), kept)
+    return *before, first, _step(draft, draft.core, TRUE, outputs, doubtful)
 
 
-def _given(outputs: list[Store], values: dict[Expr, Expr]) -> list[Store]:
-    return [dataclasses.replace(s, value=scalar.substitute(s.value, values)) for s in outputs]
+def _simplified(outputs: tuple[Store, ...], rounds: bool) -> tuple[Store, ...]:
+    return tuple(dataclasses.replace(s, value=simplify(s.value, rounds)) for s in outputs)
 
 
-def _empty_rows(draft: Draft, outputs: list[Store], empty: Expr) -> Attention:
-    """A row with no live key is NaN, unless all its probabilities are zeroed: count the others."""
-    values = dict.fromkeys([spec.MIXED, *map(spec.sum_slot, range(len(draft.sums)))], F0)
-    values |= {PEAK: NEG_INF, UNGATED: scalar.compare(Op.NE, spec.sum_slot(1), F0)}
-    never = scalar.compare(Op.LT, spec.sum_slot(0), F0)  # a store with a column must read MIXED
-    outputs = [
-        dataclasses.replace(s, value=scalar.where(never, spec.MIXED, s.value)) if s.columns else s
-        for s in _given(outputs, values)
-    ]
-    counting = dataclasses.replace(draft, sums=[F1, scalar.where(draft.gates[0], F1, F0)])
-    finite = scalar.where(scalar.compare(Op.EQ, spec.dot_slot(0), spec.dot_slot(0)), F0, F1)
-    return _step(counting, finite, TRUE, outputs, empty)
+def _is_same(a: Expr, b: Expr) -> bool:
+    pairs = ((a, b), (b, a))
+    return all(masks.assume(scalar.negate(x), scalar.conjuncts(y)) is FALSE for x, y in pairs)
+
+
+def _any_key(draft: Draft, known: Collection[Expr]) -> tuple[list[Scatter], dict[Expr, Expr]]:
+    """(the steps to run first, each gate's slot). A gate that is no range must be scanned."""
+    key, scans, found = draft.key, [], {}
+    for gate, slot in (pair for pair in draft.gates.items() if pair[1] not in known):
+        lo, hi, rest = masks.bounds(gate, key)
+        found[slot] = scalar.compare(Op.LT, lo, hi)
+        if rest is not TRUE:
+            rows = [v for v in digits.variables(gate) if v is not key]
+            flags, row = scratch(slot.attr, draft.root, rows, INT)
+            axis = var("k", algebra.maximum(key.extent, 1))
+            flag = scalar.where(scalar.substitute(gate, {key: axis}), ONE, ZERO)
+            store = Store(flags, INT, row, scalar.reduce("max", axis, flag))
+            nest = Nest(tuple(rows), (store,), scalar.compare(Op.NE, key.extent, ZERO))
+            scans.append(Scatter((named(nest, rows, ()),)))
+            found[slot] = scalar.compare(Op.NE, load(flags, row, INT), ZERO)
+    return scans, found
 
 
 def _normalising_gate(draft: Draft) -> Expr:
@@ -124,7 +122,7 @@ def _normalising_gate(draft: Draft) -> Expr:
 
 
 def _step(
-    draft: Draft, core: Expr, live: Expr, outputs: list[Store], valid: Expr = TRUE
+    draft: Draft, core: Expr, live: Expr, outputs: tuple[Store, ...], valid: Expr = TRUE
 ) -> Attention:
     facts = scalar.conjuncts(live)
     lo, hi, residue = masks.bounds(live, draft.key)
@@ -146,8 +144,6 @@ def _step(
     if operands.itemsize == 1:
         operands = torch.bfloat16
     step = Attention(
-        batch=(),
-        rows=(),
         key=draft.key,
         dots=tuple(dots),
         operands=operands,
@@ -155,7 +151,7 @@ def _step(
         hi=hi,
         live=residue,
         valid=valid,
-        outputs=tuple(outputs),
+        outputs=outputs,
         score=score,
         sums=tuple(masks.assume(w, facts) for w in draft.sums),
         weight=factors.product(weights),

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from torch.fx import Node
 
-from compile_paged.ir.expr import Axis, Expr, find, var
-from compile_paged.ir.operations import Op
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Scene
-from compile_paged.passes.lift import digits
 from compile_paged.passes.lift.lifter import Lifter
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.survey import Role
@@ -22,7 +20,7 @@ _SOFTMAX = {"_softmax", "_safe_softmax", "exp", "exp2"}
 def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
     """The reason why a context-sized tensor had to be taken as it is."""
     node = ref.write or ref.base
-    if ref not in lifter.opaque and nodes.name(node) in nodes.PRODUCTS:
+    if ref not in lifter.opaque and scene.survey.does(node, Effect.CONTRACTS):
         return _second_product(scene, lifter, node, what)
     why = lifter.opaque.get(ref) or Decline(f"{nodes.label(node)} computes them", node)
     if why.node and ("dropout" in why.reason or nodes.name(why.node) == "bernoulli"):
@@ -37,7 +35,7 @@ def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
 
 def _second_product(scene: Scene, lifter: Lifter, first: Node, what: str) -> Decline:
     weights = (nodes.value(scene.memory.base[x]).ndim < 3 for x in nodes.operands(first))
-    later = [n for n in lifter.seen if nodes.name(n) in nodes.PRODUCTS and n is not first]
+    later = [n for n in lifter.seen if scene.survey.does(n, Effect.CONTRACTS) and n is not first]
     later.sort(key=scene.memory.when)
     if any(weights) or what == "values" or len(later) < 2:
         other = "result" if what == "values" else "queries"
@@ -65,40 +63,15 @@ def after_softmax(scene: Scene, lifter: Lifter, why: Decline) -> Decline:
 
 def reads_pages(scene: Scene, root: Node) -> bool:
     """Whether the scores that `root` weighs by come from pages or from a cache with heads."""
-    pending, seen = nodes.operands(root), set()
-    while pending:
-        node = pending.pop()
-        if node in seen or not scene.survey[node] & Role.SOFT:
-            continue
-        seen.add(node)
-        inputs = nodes.operands(scene.memory.ref(node, scene.memory.position[root]).write or node)
-        if nodes.name(node) in (*nodes.PRODUCTS, *nodes.REDUCTIONS) and any(
-            scene.survey[x] & Role.CACHED for x in inputs
-        ):
-            return True
-        pending += inputs + nodes.operands(node)
-    return nodes.name(root) == "sdpa"
+    survey, time = scene.survey, scene.memory.position[root]
 
+    def inputs(node: Node) -> list[Node]:
+        return nodes.operands(scene.memory.ref(node, time).write or node)
 
-def no_softmax(scene: Scene, root: Node) -> Decline | None:
-    """A sum over gathered rows, weighed by their own scores, is attention without a softmax."""
-    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[root], lambda node, at: True)
+    def scores(found: list[Node]) -> list[Node]:
+        return [x for x in found if survey[x] & Role.SOFT]
 
-    def summed() -> tuple[Expr, Expr]:
-        closed = find(Op.CLOSED, lifter.at(root, digits.fresh(scene.sizes.shape(root))))[-1]
-        key = var(Axis.KEY, lifter.extent(closed))
-        return key, lifter.open(closed, key)
-
-    try:
-        key, term = scene.sizes.attempt(summed)
-    except Decline:
-        return None
-    if not all(any(key in e.free for e in find(op, term)) for op in ("index", "closed")):
-        return None
-    steps = (n for n in lifter.seen if scene.survey[n] & Role.SCORES and nodes.is_pointwise(n))
-    curves = [n for n in steps if nodes.name(n) not in _SCALES_AND_MASKS | {"add", "sub"}]
-    return Decline(
-        "no softmax lies between the two products",
-        curves[-1] if curves else root,
-        "take a softmax along the keys",
-    )
+    way = nodes.reach(scores(nodes.operands(root)), lambda x: scores(inputs(x) + nodes.operands(x)))
+    sums = (x for x in way if survey.does(x, Effect.CONTRACTS | Effect.REDUCES))
+    is_cached = any(survey[x] & Role.CACHED for node in sums for x in inputs(node))
+    return is_cached or survey.does(root, Effect.ATTENDS)

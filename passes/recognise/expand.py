@@ -13,7 +13,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Expand, Product
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Unrelated
-from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.fusion import Fusion, Result, Scene, named, substituted
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.recognise import survivors
@@ -43,7 +43,7 @@ def _packed(scene: Scene, root: Node) -> tuple[dict[Node, None], list[Node]]:
 
 def recognise(scene: Scene, root: Node) -> Fusion:
     region, outputs = _packed(scene, root)
-    if not any(nodes.name(node) in ("cat", "copy") for node in region):
+    if not outputs or not any(nodes.name(node) in ("cat", "copy") for node in region):
         raise Unrelated("the product is not packed with anything")
     scene.sizes.require_constant(scene.sizes.shape(root)[-1])
     shapes = (scene.sizes.shape(x) for x in (*region, *nodes.operands(root)) if nodes.is_tensor(x))
@@ -92,14 +92,14 @@ def recognise(scene: Scene, root: Node) -> Fusion:
             value = lifter.close(
                 scalar.substitute(value, dict.fromkeys(opened[1:], spec.dot_slot(0)))
             )
-            rename = scalar.transform((digits.rename(rows, "r") | digits.rename(columns, "c")).get)
-            store = spec.map_expressions(scene.result(Result(node), index, value, *columns), rename)
+            store = scene.result(Result(node), index, value, *columns)
             scene.sizes.require_constant(*(v.extent for v in columns))
+            own, row, weight, store = named((tuple(rows), row, weight, store), rows, columns)
             if weight:
-                found.add((tuple(map(rename, rows)), rename(row)))
-                products.append(Product(rename(weight), store))
+                found.add((own, row))
+                products.append(Product(weight, store))
             else:
-                copies.append((tuple(map(rename, rows)), store))
+                copies.append((own, store))
     if len(found) != 1:
         raise Unrelated("the outputs do not come from one projection")
     ((rows_of_all, row),) = found
@@ -132,6 +132,6 @@ def _operands(term: Expr) -> tuple[Expr, Expr]:
 def _hoisted(step: Expand) -> Expand:
     """Apply the rows' scale to the product, not to each of its terms."""
     inner, scales = factors.hoist([step.row], [step.axis])
-    scale = scalar.transform({spec.dot_slot(0): factors.product([spec.dot_slot(0), *scales])}.get)
-    products = spec.map_expressions(step.products, scale)
+    scaled = factors.product([spec.dot_slot(0), *scales])
+    products = substituted(step.products, {spec.dot_slot(0): scaled})
     return dataclasses.replace(step, row=factors.product(inner), products=products)

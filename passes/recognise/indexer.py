@@ -6,6 +6,7 @@ attention that each key receives, as eviction wants it.
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from torch.fx import Node
@@ -16,12 +17,13 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Store
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Decline, Unrelated
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Fusion, Result, Scene
 from compile_paged.passes.lift import digits, factors
-from compile_paged.passes.lift.lifter import Index, Lifter, refs
+from compile_paged.passes.lift.lifter import Index, refs
 from compile_paged.passes.lift.views import replaced
 from compile_paged.passes.recognise import indexer_steps, masks, ranking, survivors, tiles
-from compile_paged.passes.survey import Role
+from compile_paged.passes.survey import Role, ranks
 
 MAX_FOLLOWED = 200  # nodes between the logits and their ranking
 
@@ -29,9 +31,9 @@ MAX_FOLLOWED = 200  # nodes between the logits and their ranking
 def recognise(scene: Scene, root: Node) -> Fusion:
     """`root` pools the scores, or is their product. The op takes the top-k too where it can."""
     after = _downstream(scene, root)
-    rankings = [node for node in after if nodes.name(node) in nodes.RANKINGS]
+    rankings = list(filter(ranks, after))
     selections = [node for node in rankings if nodes.name(node) == "topk"]
-    if root not in scene.survey.indexer and not scene.survey.reduces(root):
+    if root not in scene.survey.indexer and not scene.survey.does(root, Effect.REDUCES):
         _require_own_scores(scene, root, after)
     try:
         if _normalises(scene, root):
@@ -59,9 +61,7 @@ def _normalises(scene: Scene, root: Node) -> bool:
     """Whether it sums a row of exponentials, along which their maximum is taken too."""
     if not scene.survey[root] & Role.PROBABILITIES:
         return False
-    lifter = Lifter(
-        scene.memory, scene.sizes, scene.memory.position[root], tiles.inlining(scene, [root])
-    )
+    lifter = scene.lifter(root, tiles.inlining(scene, [root]))
     for total in find(Op.CLOSED, lifter.at(root, digits.fresh(scene.sizes.shape(root))))[:1]:
         key = var(tiles.KEY, lifter.extent(total))
         peaks = (c for c in find(Op.CLOSED, lifter.open(total, key)) if c.attr.kind == "max")
@@ -82,16 +82,11 @@ def _require_own_scores(scene: Scene, product: Node, after: list[Node]) -> None:
 
 
 def _downstream(scene: Scene, root: Node) -> list[Node]:
-    found: dict[Node, None] = {}
-    pending = [root]
-    while pending and len(found) < MAX_FOLLOWED:
-        for user in survivors.followers(scene, pending.pop()):
-            if user not in found:
-                found[user] = None
-                carries = scene.survey[user] & Role.RANKABLE or not nodes.is_tensor(user)
-                if carries and nodes.name(user) not in nodes.RANKINGS:
-                    pending.append(user)
-    return list(found)
+    def onwards(node: Node) -> list[Node]:
+        carries = node is root or scene.survey[node] & Role.RANKABLE or not nodes.is_tensor(node)
+        return survivors.followers(scene, node) if carries and not ranks(node) else []
+
+    return list(itertools.islice(nodes.reach([root], onwards), 1, MAX_FOLLOWED))
 
 
 def _continues(scene: Scene, node: Node, user: Node) -> bool:
@@ -112,8 +107,7 @@ class _Match:
     ) -> None:
         self.scene, self.root, self.logits, self.selection = scene, root, logits, selection
         self.time = scene.memory.position[selection or logits] + (not selection)
-        horizon = scene.memory.position[selection or logits]
-        self.lifter = Lifter(scene.memory, scene.sizes, horizon, tiles.inlining(scene, []))
+        self.lifter = scene.lifter(selection or logits, tiles.inlining(scene, []))
         shape = scene.sizes.shape(logits)
         if not shape:
             raise Unrelated("the sum is a single number")

@@ -16,8 +16,8 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F1, NEG_INF, floating
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Attention, Dot, Indexer, Nest, Scatter, Store
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scene, scratch
-from compile_paged.passes.lift import digits, factors
+from compile_paged.passes.fusion import Scene, named, scratch, substituted
+from compile_paged.passes.lift import factors
 from compile_paged.passes.recognise import masks, tiles
 
 MAX_HEADS = 128  # more probabilities than this are summed as a loop of their own
@@ -76,8 +76,6 @@ def _indexer(draft: Draft, rank: Expr | None, outputs: tuple[Store, ...]) -> Ind
     head = var("h", scalar.count(draft.heads))
     lo, hi, residue = masks.bounds(draft.live, draft.key)
     step = Indexer(
-        batch=(),
-        rows=(),
         key=draft.key,
         dots=tuple(draft.dots),
         operands=factors.operand_type([x for d in draft.dots for x in (d.q, d.k)]),
@@ -92,8 +90,7 @@ def _indexer(draft: Draft, rank: Expr | None, outputs: tuple[Store, ...]) -> Ind
         rank=rank,
         pool=draft.pool,
     )
-    step = spec.map_expressions(step, scalar.transform(_joined(draft.heads, head).get))
-    return tiles.arrange(step, draft.axes)
+    return tiles.arrange(substituted(step, _joined(draft.heads, head)), draft.axes)
 
 
 def _exponential(draft: Draft) -> tuple[Expr, Expr] | None:
@@ -113,8 +110,6 @@ def _transposed(draft: Draft, score: Expr, weight: Expr, store: Store) -> Attent
     dots = tuple(Dot(d.axis, exchange(d.k), exchange(d.q)) for d in draft.dots)
     total = floating(Op.MUL, spec.sum_slot(1), floating(Op.EXP, spec.PEAK))
     step = Attention(
-        batch=(),
-        rows=(),
         key=query,
         dots=dots,
         operands=factors.operand_type([x for d in dots for x in (d.q, d.k)]),
@@ -138,5 +133,4 @@ def _pooled(draft: Draft, heads: list[Expr], part: Expr, output: Store) -> Scatt
     logit = scalar.substitute(draft.logit, {HEAD_SUM: functools.reduce(join, parts)})
     value = scalar.cast(scalar.where(draft.live, logit, draft.fill), output.dtype)
     nest = Nest(tuple(draft.axes), (dataclasses.replace(output, value=value),))
-    names = digits.rename(nest.rows, "r") | digits.rename([draft.key], "c")
-    return Scatter((spec.map_expressions(nest, scalar.transform(names.get)),))
+    return Scatter((named(nest, nest.rows, [draft.key]),))

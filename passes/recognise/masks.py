@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, TRUE, ZERO, Axis, Expr, const, depends, find
 from compile_paged.ir.operations import Op
+from compile_paged.passes.lift import integers
 from compile_paged.passes.lift.factors import is_rounding
 
 FILL = -9984.0  # -1e4 in bfloat16: a key filled at or below this may be skipped
 MARGIN = FILL / 2  # ... provided that the row's maximum is above this
 MAX_CONDITIONS = 6
+Hull = tuple[Expr, Expr, bool]  # a condition holds only in [lo, hi), and if exact, throughout
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,16 @@ def _fill(e: Expr) -> tuple[float, bool]:
     return 0.0, False
 
 
+def _may_undo(e: Expr) -> bool:
+    """Whether it does to a masked score what `_fill` cannot follow, as `x * x` in `x + x * x`."""
+    if e.op in (Op.ADD, Op.MIN, Op.MAX, Op.WHERE, Op.CAST, Op.LOAD, Op.CLOSED):
+        return False
+    if e.op in (Op.MUL, Op.TRUEDIV) and e.args[1].op == Op.CONST and 0 < e.args[1].attr < math.inf:
+        return False
+    fills = (_fill(x) for x in e.args if x.is_float)
+    return any(math.isinf(c) or (abs(c) >= -FILL and not exact) for c, exact in fills)
+
+
 def _is_tensor(e: Expr) -> bool:
     """Whether it is made of loaded floats alone, unlike a slope times a distance."""
     parts = list(_arithmetic(e))
@@ -98,7 +110,14 @@ def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CO
     condition = next((c for c in choices if not depends(c, products)), None)
     fill, exact = _fill(score)
     if fill == -math.inf or (fill <= FILL and condition is None):
-        return Dead(TRUE, frozenset([fill if exact or fill == -math.inf else math.nan]))
+        if any(map(_may_undo, _arithmetic(score))):
+            return Dead()
+        # A row's given shift may be infinite, as an empty row's log-sum-exp is, and undo any fill.
+        addends = (x for e in _arithmetic(score) if e.op == Op.ADD for x in e.args)
+        shifts = (x for x in addends if _is_tensor(x) and not depends(x, [key, *products]))
+        sizes = (scalar.floating(Op.ABS, x) for x in shifts)
+        stays = scalar.all_of(*(scalar.compare(Op.LT, x, const(math.inf)) for x in sizes))
+        return Dead(stays, frozenset([fill if exact or fill == -math.inf else math.nan]))
     if condition is None or not budget:
         # A mask that is a tensor of fills can only be tested when the kernel runs.
         biases = [a for a in _addends(score) if not depends(a, products)]
@@ -113,8 +132,8 @@ def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CO
     return Dead(scalar.where(condition, yes.condition, no.condition), yes.fills | no.fills)
 
 
-def _solve(p: Expr, key: Expr) -> tuple[bool, Expr] | None:
-    """p >= 0 as (True, lo) for key >= lo, or (False, hi) for key < hi."""
+def _solve(p: Expr, key: Expr) -> Hull | None:
+    """The keys for which p >= 0, exactly."""
     varying, rest = algebra.partition(p, [key])
     poly = algebra.terms(varying)
     if len(poly) != 1:
@@ -128,20 +147,32 @@ def _solve(p: Expr, key: Expr) -> tuple[bool, Expr] | None:
     else:
         edge = algebra.add(algebra.div(rest, -slope), 1)  # atom < edge
     if atom is key:
-        return rising, edge
-    if atom.op != Op.DIV or key in atom.args[1].free:
-        return None
-    gap = algebra.sub(atom.args[0], algebra.mul(edge, atom.args[1]))
-    return _solve(gap if rising else algebra.sub(-1, gap), key)
+        return (edge, key.extent, True) if rising else (ZERO, edge, True)
+
+    def solved(gap: Expr) -> Hull | None:
+        return _solve(gap if rising else algebra.sub(-1, gap), key)
+
+    if atom.op == Op.DIV and key not in atom.args[1].free:
+        return solved(algebra.sub(atom.args[0], algebra.mul(edge, atom.args[1])))
+    if wrap := integers.wrap(atom, key, edge):
+        rare, usual = solved(wrap.high), solved(algebra.sub(wrap.total, edge))
+        return rare and usual and _either(wrap.rows, rare, usual)
+    return None
 
 
-def _hull(condition: Expr, key: Expr) -> tuple[Expr, Expr, bool]:
-    """(lo, hi, exact): the condition holds only in [lo, hi), and if exact, throughout."""
+def _either(choice: Expr, a: Hull, b: Hull) -> Hull:
+    return scalar.where(choice, a[0], b[0]), scalar.where(choice, a[1], b[1]), a[2] and b[2]
+
+
+def _hull(condition: Expr, key: Expr) -> Hull:
     if key not in condition.free:
         return ZERO, scalar.where(condition, key.extent, ZERO), True
     if condition.op == Op.EQ and condition.args[0].is_int:
         sides = (scalar.compare(op, *condition.args) for op in ("ge", "le"))
         return _hull(scalar.all_of(*sides), key)
+    if condition.op == Op.OR and (always := [c for c in condition.args if key not in c.free]):
+        others = scalar.any_of(*(c for c in condition.args if c not in always))
+        return _either(scalar.any_of(*always), _hull(TRUE, key), _hull(others, key))
     if condition.op in (Op.AND, Op.OR):
         parts = [_hull(c, key) for c in condition.args]
         los, his, exact = zip(*parts, strict=True)
@@ -149,10 +180,10 @@ def _hull(condition: Expr, key: Expr) -> tuple[Expr, Expr, bool]:
         lo = functools.reduce(algebra.maximum if both else algebra.minimum, los)
         hi = functools.reduce(algebra.minimum if both else algebra.maximum, his)
         return lo, hi, all(exact) and (both or _is_one_range(los, his, key))
-    if condition.op == Op.GE and condition.args[0].is_int:
-        if edge := _solve(condition.args[0], key):
-            return (edge[1], key.extent, True) if edge[0] else (ZERO, edge[1], True)
-        if cases := _cases(condition.args[0], key):
+    if p := integers.margin(condition):
+        if found := _solve(p, key):
+            return found
+        if cases := _cases(p, key):
             return _hull(cases, key)
     return ZERO, key.extent, False
 

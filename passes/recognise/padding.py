@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
-from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, TRUE, Expr, find, load, var
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Store
+from compile_paged.passes.fusion import substituted
 
 
 def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], Store, Expr]:
@@ -23,18 +24,14 @@ def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], St
         checks = (e.args for e in find(Op.INDEX, store.address))
         if not algebra.within(other, row.extent) and (choice, row.extent) not in checks:
             continue  # row a may be none of these rows
-        rest = _substituted(store, choice, var("source", row.extent))
+        rest = substituted(store, {choice: var("source", row.extent)})
         if row in rest.address.free | rest.value.free:
             continue
-        own = _substituted(store, choice, row)
+        own = substituted(store, {choice: row})
         if scalar.substitute(own.value, {real: FALSE}) is _contents(own, real):
             value = scalar.substitute(own.value, {real: TRUE})
             return axes, dataclasses.replace(own, value=value), real
     return axes, store, valid
-
-
-def _substituted(store: Store, old: Expr, new: Expr) -> Store:
-    return spec.map_expressions(store, scalar.transform({old: new}.get))
 
 
 def _contents(store: Store, real: Expr) -> Expr:

@@ -10,19 +10,14 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import COLUMN, LOGIT, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.fusion import Result, Scene
-from compile_paged.passes.lift.lifter import Index, Lifter, refs
+from compile_paged.passes.lift.lifter import Index, refs
 
 
 def outputs(scene: Scene, topk: Node, index: Index, rank: Expr) -> tuple[Node, tuple[Store, ...]]:
     """(the node that the op replaces, its stores). `index` is that of one result."""
     if region := _epilogue(scene, topk):
-        last, horizon = region[-1], scene.memory.position[region[-1]]
-        lifter = Lifter(
-            scene.memory,
-            scene.sizes,
-            horizon,
-            lambda node, _: node in region or not nodes.operands(node) or _counts(node),
-        )
+        last = region[-1]
+        lifter = scene.lifter(last, lambda x, _: x in region or not nodes.operands(x) or _counts(x))
         slots = {
             lifter.at(x, index): (scalar.cast(LOGIT, nodes.value(x).dtype), COLUMN)[x.args[1]]  # type: ignore[index]
             for x in topk.users

@@ -41,7 +41,7 @@ from compile_paged.passes.softmaxes import MAX_SINKS
 from compile_paged.passes.survey import Role
 
 MASS = spec.sum_slot(0)
-UNGATED = slot("ungated", BOOL)  # whether any key of an empty row keeps its NaN
+HAS_MASS = compare(Op.NE, MASS, F0)
 _IS_NUMBER = slot("is a number", BOOL)  # stands among the gates for `nan_to_num`
 # The kernel's maximum ignores NaN, and eager's does not. Where a sum is no witness, that shows.
 _INF = const(math.inf)
@@ -71,11 +71,17 @@ class Term:
     """exp(exponent) times other factors; zero where a gate is false."""
 
     exponent: Affine
-    factors: list[Expr]
+    factors: list[tuple[Expr, int]]  # and how many gates each lies inside: those hide its NaN
     gates: list[Expr]  # outermost first
-    depths: dict[Expr, int]  # how many gates a factor lies inside: only those hide its NaN
     rounded: bool
     masks: Sequence[Expr] = ()  # the gates that have become a mask on the scores
+
+
+def _followed(shift: Expr) -> list[Expr]:
+    """The reductions that a shift grows with. It does not grow with a maximum's sign."""
+    if shift.op in (Op.ADD, Op.NEG, Op.MUL, Op.TRUEDIV, Op.CAST, Op.WHERE, Op.MAX):
+        return [x for part in shift.args if part.is_float for x in _followed(part)]
+    return [shift] if shift.op == Op.CLOSED else []
 
 
 class Softmax:
@@ -84,7 +90,8 @@ class Softmax:
         self.keeps_roundings = keeps_roundings
         self.main: Affine | None = None
         self.sums = [F1]
-        self.gates: list[Expr] = []  # conditions on the key that zero a probability
+        # For each condition outside which probabilities are zeroed: whether any key meets it.
+        self.gates: dict[Expr, Expr] = {}
         self.peak_type = FLOAT
         self.known: dict[Expr, Expr] = {}
         self.express = scalar.transform(self._rule)
@@ -138,18 +145,18 @@ class Softmax:
         return depends(e, self.products.slots)
 
     def term(self, e: Expr, closed: Expr) -> Term:
-        exponents, others, depths = [], [], {}
+        exponents, others = [], []
         gates: list[Expr] = []
         pending = factors.flatten(e, self._scored)
         while pending:
             pending.sort(key=self._scored, reverse=True)
             f = pending.pop()
             if self.key not in f.free and not self._scored(f):
-                others.append(f)
-                depths[f] = len(gates)
+                others.append((f, len(gates)))
             elif not self._scored(f) and _IS_NUMBER not in gates:
                 kept = scalar.all_of(*(g for g in gates if self.key in g.free))
-                others.append(f if _keeps(f) else where(kept, f, F0))  # its NaN is hidden too
+                hidden = f if _keeps(f) else where(kept, f, F0)  # its NaN is hidden too
+                others.append((hidden, len(gates)))
             elif not self._scored(f):
                 exponents += [f, f]
             elif f.op in (Op.EXP, Op.EXP2):
@@ -173,7 +180,7 @@ class Softmax:
         is_rounded = any(
             factors.is_rounding(x) and self._scored(x) and find(Op.EXP, x) for x in walk(e)
         )
-        term = Term(self.peel(exponents[0]), others, gates, depths, is_rounded)
+        term = Term(self.peel(exponents[0]), others, gates, is_rounded)
         self._mask_zeroed_keys(term, exponents[0])
         return term
 
@@ -185,7 +192,7 @@ class Softmax:
         """
         value = term.exponent
         gates = [g for g in term.gates if self.key in g.free]
-        ones = [f for f in term.factors if self.key in f.free and _keeps(f) is not None]
+        ones = [f for f, _ in term.factors if self.key in f.free and _keeps(f) is not None]
         kept = scalar.all_of(*gates, *filter(None, map(_keeps, ones)))
         if kept is TRUE or find(Op.CLOSED, kept):
             return
@@ -200,7 +207,7 @@ class Softmax:
         if masks.assume(scalar.negate(hidden), [scalar.negate(kept)]) is FALSE:
             return
         value.core, value.rounded = (where(kept, x, NEG_INF) for x in (value.core, value.rounded))
-        term.factors = [f for f in term.factors if f not in ones]
+        term.factors = [(f, depth) for f, depth in term.factors if f not in ones]
         term.masks = gates
 
     def _maximised(self, value: Affine) -> list[Expr]:
@@ -208,7 +215,7 @@ class Softmax:
         count = len(self.products.dots), len(self.products.closed)
         cores = [
             self.peel(self.products.extract(self.lifter.open(closed, position))).core
-            for closed in find(Op.CLOSED, *value.shifts)
+            for closed in dict.fromkeys(x for shift in value.shifts for x in _followed(shift))
             if closed.attr.kind == "max"
             for position in self._positions(closed)
         ]
@@ -257,31 +264,30 @@ class Softmax:
                     "scale the scores once, and take both from the result",
                 )
         shift = floating(Op.EXP, self.peak_of(term.exponent, closed))
-        varying = [f for f in term.factors if self.key in f.free]
+        varying = [f for f, _ in term.factors if self.key in f.free]
         gates = [g for g in term.gates if self.key in g.free and g not in term.masks]
         varying += [where(g, F1, F0) for g in gates]
         if find(Op.CLOSED, *varying):
             reason = "a weight depends on both the key and a statistic"
             raise Mismatch(reason, closed.attr.node, "apply the statistic after the sum")
-        if gates:
-            self.gates.append(scalar.all_of(*gates))
         result, probability, kept = accumulator(varying), F1, TRUE
         for depth in range(len(term.gates), -1, -1):
             scales = [shift] * (depth == len(term.gates))
-            for f in term.factors:
-                if self.key not in f.free and term.depths.get(f, len(term.gates)) == depth:
-                    scales.append(self.express(f))
+            scales += [
+                self.express(f) for f, at in term.factors if at == depth and self.key not in f.free
+            ]
             if scales:
                 result, kept = factors.product([where(kept, result, F0), *scales]), TRUE
                 probability = factors.product([probability, *scales])
             if depth:
-                test = self._passes(term, term.gates[depth - 1], probability, closed)
+                test = self._passes(term, term.gates[:depth], probability, closed)
                 kept = scalar.all_of(kept, test)
         has_keys = compare(Op.NE, self.key.extent, ZERO)  # a sum over no keys is 0, never NaN
         return where(scalar.all_of(kept, has_keys), result, F0)
 
-    def _passes(self, term: Term, gate: Expr, probability: Expr, closed: Expr) -> Expr:
-        """Whether a gate lets a row's sum through. One on keys hides the NaN of an empty row."""
+    def _passes(self, term: Term, gates: list[Expr], probability: Expr, closed: Expr) -> Expr:
+        """Whether the last of nested gates lets a row's sum through, and with it any NaN."""
+        gate = gates[-1]
         if gate is _IS_NUMBER:
             if MASS not in probability.free:
                 reason = "NaN is replaced in weights that are not normalised"
@@ -289,7 +295,10 @@ class Softmax:
             return compare(Op.EQ, probability, probability)
         if self.key not in gate.free:
             return self.express(gate)
-        return scalar.any_of(compare(Op.NE, MASS, F0), FALSE if gate in term.masks else UNGATED)
+        if gate in term.masks:
+            return HAS_MASS
+        kept = scalar.all_of(*(g for g in gates if self.key in g.free))
+        return self.gates.setdefault(kept, slot(f"kept{len(self.gates)}", BOOL))
 
     def weighted_sum(self, varying: list[Expr]) -> Expr:
         weight = factors.product(varying)
@@ -371,7 +380,7 @@ def simplify(result: Expr, rounds: bool = False) -> Expr:
 
     With `rounds`, statistics keep eager's roundings: beside a huge fill, log(MASS) rounds away.
     """
-    sums = [x for x in result.free if x.op == Op.SLOT and x not in (PEAK, UNGATED)]
+    sums = [x for x in result.free if x.op == Op.SLOT and x.is_float and x is not PEAK]
     if not sums:
         return scalar.substitute(result, {PEAK: _EAGER_PEAK})
 

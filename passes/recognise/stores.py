@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from torch.fx import Node
 
 from compile_paged.ir import algebra, scalar, spec
-from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Axis, Expr, find, var, walk
+from compile_paged.ir.expr import BITS, ONE, TRUE, ZERO, Expr, find, var, walk
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
-from compile_paged.passes.fusion import Fusion, Result, Scene
+from compile_paged.passes.fusion import Fusion, Result, Scene, named, substituted
 from compile_paged.passes.lift import digits, gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
@@ -53,14 +53,22 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
         place, value = _assignment(call, index)
         return call.read(call.source, place), _reductions(lifter, scalar.cast(value, target.dtype))
 
-    nests = []
-    for index in digits.cut(digits.fresh(_domain(call)), lift):
+    # torch traces `index_put` without checking that its operands broadcast.
+    nests, domain = [], _domain(call)
+    stretched = gathers.stretched(call) if call.name in INDEXED[:2] else []
+    unchecked = [axis for axis, n in stretched if not scene.sizes.guard_equal(n, domain[axis])]
+    for index in digits.cut(digits.fresh(domain), lift):
         element, value = lift(index)
         if element.op != Op.LOAD:
             raise Decline("the target is not a plain view of a tensor", write)
         lifter.require_current(element)
         store = Store(element.args[0], element.dtype, element.args[1], value)
         filtered = _unfiltered(digits.variables(*index), store, lifter.filters)
+        if any(index[axis].free & {*filtered[0]} for axis in unchecked):
+            raise Decline(
+                "the slots and the values may differ in number",
+                advice="give them one length, and filter them by one mask tensor",
+            )
         nests.append(_nest(scene, *padding.as_mask(*filtered)))
     base = scene.memory.base[call.source]
     scene.sizes.fix_divisors(spec.expressions(tuple(nests)), [base])
@@ -75,7 +83,7 @@ def _recognise(scene: Scene, write: Node, inline: Callable[[Node, Index], bool])
 
 def gather(scene: Scene, node: Node) -> Fusion:
     """A ragged gather of pages whose rows are a new tensor."""
-    lifter = Lifter(scene.memory, scene.sizes, scene.memory.position[node], exact.inlining(scene))
+    lifter = scene.lifter(node, exact.inlining(scene))
 
     def lift(index: Index) -> list[Expr]:
         return [_reductions(lifter, lifter.at(node, index))]
@@ -205,7 +213,7 @@ def _unfiltered(
             "the slots and the values are filtered by different masks", advice="use one mask"
         )
     points = {p: chosen.points[p.attr.dim] for p in picks}
-    store = spec.map_expressions(store, scalar.transform(points.get))
+    store = substituted(store, points)
     if j in store.address.free | store.value.free or find(Op.CLOSED, chosen.mask):
         raise Decline(
             "only one of the slots and the values is filtered by the mask",
@@ -235,8 +243,7 @@ def _nest(
             del columns[0]
     rows = [v for v in axes if v not in columns]
     nest = Nest(tuple(rows), (dataclasses.replace(store, columns=tuple(columns)),), valid)
-    names = digits.rename(rows, Axis.ROW) | digits.rename(columns, Axis.COLUMN)
-    return spec.map_expressions(nest, scalar.transform(names.get))
+    return named(nest, rows, columns)
 
 
 def _ordered(scene: Scene, nest: Nest, alone: bool) -> Nest:
@@ -277,7 +284,7 @@ def _label(scene: Scene, target: Node, nest: Nest, opaque: list[Ref]) -> str:
         if not scene.memory.may_be_cache(source):
             continue
         shape, own = scene.sizes.shape(source), scene.sizes.shape(target)
-        same = scene.memory.storage[source] is scene.memory.storage[target]
+        same = source is target
         looked_up = any(e.free for e in find(Op.INDEX, x.args[1]))
         if x is store.value and (same or len(shape) == len(own)) and indexed == looked_up:
             is_new = shape[0] in [v.extent for v in nest.rows] if indexed else len(shape) < 4

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from torch.fx import Node
 
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Scene
 from compile_paged.passes.memory import parent
+
+MAX_FOLLOWED = 64  # a statistic that leads to more nodes is taken to be needed
 
 
 def followers(scene: Scene, node: Node) -> list[Node]:
@@ -38,9 +41,9 @@ def frontier(
         for user in followers(scene, node):
             if user in region or user in roots or user in scene.replaced:
                 continue
-            if user in ends or scene.survey.reduces(user):
+            if user in ends or scene.survey.does(user, Effect.REDUCES):
                 reductions[user] = None
-            elif scene.memory.has_effect(user) or nodes.name(user) in nodes.PRODUCTS:
+            elif _consumes(scene, user):
                 reader = summary(node, region) if user.op == "output" else user
                 raise needed(what, reader or node, returned=not reader)
             else:
@@ -71,30 +74,24 @@ def summary(node: Node, region: Collection[Node]) -> Node | None:
 
 def ancestors(scene: Scene, tensors: Iterable[Node], start: float) -> set[Node]:
     """The nodes from position `start` on that these tensors are computed from."""
-    memory, found = scene.memory, set()
-    pending = list(tensors)
-    while pending:
-        node = pending.pop()
-        if node not in found and memory.position[node] >= start:
-            found.add(node)
-            seen = (memory.ref(x, memory.position[node]).write for x in nodes.operands(node))
-            pending += [*node.all_input_nodes, *filter(None, seen)]
-    return found
+    memory = scene.memory
+
+    def sources(node: Node) -> Iterator[Node]:
+        seen = (memory.ref(x, memory.position[node]).write for x in nodes.operands(node))
+        return (x for x in (*node.all_input_nodes, *seen) if x and memory.position[x] >= start)
+
+    return set(nodes.reach((x for x in tensors if memory.position[x] >= start), sources))
 
 
 def outlives(scene: Scene, start: Node, absorbed: Collection[Node]) -> bool:
     """Whether something needs `start` once the absorbed nodes are gone."""
-    seen, pending = {start}, [start]
-    while pending:
-        for user in followers(scene, pending.pop()):
-            if user in seen or user in absorbed or user in scene.replaced:
-                continue
-            if (
-                scene.memory.has_effect(user)
-                or nodes.name(user) in nodes.PRODUCTS
-                or len(seen) > 64
-            ):
-                return True
-            seen.add(user)
-            pending.append(user)
-    return False
+
+    def onwards(node: Node) -> list[Node]:
+        return [x for x in followers(scene, node) if x not in absorbed and x not in scene.replaced]
+
+    later = enumerate(nodes.reach(onwards(start), onwards))
+    return any(count >= MAX_FOLLOWED or _consumes(scene, node) for count, node in later)
+
+
+def _consumes(scene: Scene, node: Node) -> bool:
+    return scene.memory.has_effect(node) or scene.survey.does(node, Effect.CONTRACTS)

@@ -16,7 +16,8 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Runs
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
-from compile_paged.passes.fusion import Scene
+from compile_paged.passes.effects import Effect
+from compile_paged.passes.fusion import Scene, substituted
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.lift.views import PERMUTES, RESHAPES
@@ -27,7 +28,6 @@ from compile_paged.passes.survey import Role
 T = TypeVar("T", bound=spec.Tiled)
 KEY = Axis.KEY
 MAX_DOTS, MAX_DEPTH = 8, 1024
-_FACTORIES = ("empty", "full", "zeros", "ones", "scalar_tensor", "arange")
 
 
 def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bool]:
@@ -40,7 +40,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         if node in scene.replaced or not nodes.is_tensor(node) or scene.memory.may_be_cache(node):
             return False
         is_summary = scene.survey[node] & Role.SUMMARY and (
-            scene.survey.reduces(node) or nodes.name(node) in ("cat", "stack")
+            scene.survey.does(node, Effect.REDUCES) or nodes.name(node) in ("cat", "stack")
         )
         if _truncates(node) or (is_summary and not scene.survey[node] & Role.SOFT):
             return False
@@ -55,12 +55,8 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         name, inputs = nodes.name(node), nodes.operands(node)
         if name in ("mul", "div") and sum(nodes.value(x).ndim > 0 for x in inputs) < 2:
             return True
-        is_copy = name in ("clone", "copy", "_to_copy", "lift_fresh_copy", *nodes.GATHERS)
-        return (
-            is_copy
-            or any(f in name for f in _FACTORIES)
-            or bool(scene.survey[node] & Role.STATISTIC)
-        )
+        is_free = not (inputs and nodes.reads_data(node)) or name in ("copy", "lift_fresh_copy")
+        return is_free or _is_copy(scene, node) or bool(scene.survey[node] & Role.STATISTIC)
 
     return inline
 
@@ -77,8 +73,11 @@ def _is_looked_up(scene: Scene, node: Node, index: Index) -> bool:
     """A step's own rows, which a key picks by a table: they are few, so they are made first."""
     by_table = any(v.role is KEY for e in find(Op.LOAD, *index) for v in e.free)
     stored = Role.INPUT | Role.DENSE | Role.PAGED | Role.LATENT | Role.SOFT
-    is_copy = nodes.name(node) in ("clone", "_to_copy", *nodes.GATHERS)
-    return by_table and not is_copy and not scene.survey[node] & stored
+    return by_table and not _is_copy(scene, node) and not scene.survey[node] & stored
+
+
+def _is_copy(scene: Scene, node: Node) -> bool:
+    return nodes.name(node) in ("clone", "_to_copy") or scene.survey.does(node, Effect.GATHERS)
 
 
 def _returned(scene: Scene, node: Node) -> bool:
@@ -137,9 +136,6 @@ class Products:
         """Drop the products found since there were this many."""
         del self.dots[dots:]
         self.closed = dict(list(self.closed.items())[:closed])
-        self.refresh()
-
-    def refresh(self) -> None:
         self.extract = scalar.transform(self._rule)
 
     def varies(self, e: Expr) -> bool:
@@ -201,7 +197,7 @@ class Products:
             is_data = is_pair and all(find(Op.LOAD, a) and not find(Op.CLOSED, a) for a in e.args)
             if is_data and caches(self.scene, self.key, e):
                 self.closed[e] = self.add(var("d0", ONE), e)
-                self.refresh()
+                self.extract = scalar.transform(self._rule)
                 return self.extract(body)
         return body
 
@@ -310,5 +306,4 @@ def arrange(step: T, axes: Sequence[Expr], zeroed: Sequence[Expr] = ()) -> T:
         rows.insert(0, runs.token)
     rows.sort(key=lambda v: v not in step.lo.free | step.hi.free)
     step = dataclasses.replace(step, batch=tuple(batch), rows=tuple(rows), runs=runs)
-    names = digits.rename(batch, "b") | digits.rename(rows, "r")
-    return spec.map_expressions(step, scalar.transform(names.get))
+    return substituted(step, digits.rename(batch, Axis.BATCH) | digits.rename(rows, Axis.ROW))

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from torch.fx import Node
 
-from compile_paged.ir import algebra, scalar, unify
+from compile_paged.ir import algebra, scalar, spec, unify
 from compile_paged.ir.expr import Expr, const, find, size, var
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Attention, Indexer, Matmul, Nest, Scatter, Step, Tiled
 from compile_paged.passes import nodes
+from compile_paged.passes.effects import Effect
 from compile_paged.passes.fusion import Fusion, Scene
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.recognise import overlap
@@ -50,7 +51,10 @@ def _roll(specs: Sequence[S], member: Expr, bindings: dict[object, Expr]) -> S:
 
     rolled = unify.unify(specs, choose, extent)
     limits = [(v, limit) for name, limit in uneven for v in rolled.rows if v.attr == name]
-    valid = scalar.all_of(*(scalar.compare(Op.LT, v, limit) for v, limit in limits), rolled.valid)
+    # Both sides of an `and` are evaluated, so its loads must stay inside a member's own rows.
+    own = {v: algebra.maximum(algebra.minimum(v, algebra.sub(n, 1)), 0) for v, n in limits}
+    valid = scalar.substitute(rolled.valid, own)
+    valid = scalar.all_of(*(scalar.compare(Op.LT, v, limit) for v, limit in limits), valid)
     return dataclasses.replace(rolled, valid=valid)
 
 
@@ -82,10 +86,10 @@ def batch_requests(schedule: Schedule, fusions: Sequence[Fusion]) -> None:
     latest: dict[Hashable, Fusion] = {}
     for fusion in fusions:
         step = fusion.steps[0]
-        if not isinstance(step, Tiled) or step.runs or isinstance(fusion.steps[-1], Scatter):
+        if not isinstance(step, Tiled) or step.runs or any(spec.parts(fusion.steps, Scatter)):
             continue
         key: tuple[Hashable, ...] = (unify.outline(fusion.steps), key_sources(step))
-        if fusion.kind == "indexer" and isinstance(step, Indexer):
+        if isinstance(step, Indexer):
             key += (ragged.cap(step),)
         key += tuple(s.key for s in fusion.steps if isinstance(s, Matmul))
         group = latest.get(key)
@@ -186,13 +190,13 @@ def batch_writes(scene: Scene, schedule: Schedule, fusions: Sequence[Fusion]) ->
     """A write joins the launch before it, unless that would hold values across a whole layer."""
     launches: list[_Launch] = []
     for fusion in fusions:
-        if not isinstance(fusion.steps[0], Scatter):
+        if not all(isinstance(step, Scatter) for step in fusion.steps):
             continue
         last = launches[-1] if launches else None
         if last and _may_join(scene, last.fusion, fusion):
             between = schedule.between(last.fusion, fusion)
             products = last.products + sum(
-                isinstance(x, Node) and nodes.name(x) in nodes.PRODUCTS for x in between
+                isinstance(x, Node) and scene.survey.does(x, Effect.CONTRACTS) for x in between
             )
             merged = combined([last.fusion, fusion])
             chains = last.extended(fusion) if products < 3 else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from compile_paged.ir.expr import Expr, buffer, find, size
 from compile_paged.ir.operations import Op
 from compile_paged.ir.saturate import saturated
 from compile_paged.ir.spec import Array, Program, Scatter, Step, Store
-from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
+from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch, substituted
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.rewrite.batching import parameter
 
@@ -34,20 +33,13 @@ class OpCall:
     program: Program = field(default_factory=lambda: Program(()))
 
 
-def _stores(x: Any) -> list[Store]:
-    if isinstance(x, Store):
-        return [x]
-    parts = x if isinstance(x, tuple) else vars(x).values() if dataclasses.is_dataclass(x) else ()
-    return [store for part in parts for store in _stores(part)]
-
-
 def _names(*expressions: Expr) -> list[Any]:
     names = (e.attr for e in find(Op.BUFFER, *expressions))
     return list(dict.fromkeys(n.base if isinstance(n, Ref) else n for n in names))
 
 
 def _numbered(scene: Scene, steps: tuple[Step, ...], bindings: dict[object, Expr]) -> OpCall:
-    stored = _names(*(store.buffer for store in _stores(steps)))
+    stored = _names(*(store.buffer for store in spec.parts(steps, Store)))
     written = [n for n in stored if isinstance(n, Node)]
     inputs = written + [n for n in _names(*spec.expressions(steps)) if n not in stored]
     scratch = [n for n in stored if isinstance(n, Scratch) and n.key is not None]
@@ -103,13 +95,18 @@ def _finish(scene: Scene, call: OpCall) -> None:
         return size(call.symbols.index(e.attr[0]), *e.attr[1:])
 
     in_arguments = scalar.transform(argument)
+    tensors = [(i, x) for i, x in enumerate(call.inputs) if isinstance(x, Node)]
+    updated = tuple(i for i, x in tensors if not scene.replaced.issuperset(scene.memory.writes(x)))
+    computed = [(i, x) for i, x in tensors if x.op != "placeholder" or i in updated]
     used = find(Op.SIZE, *spec.expressions(call.steps))
     slots = {e: size(i, *e.attr[1:]) for i, e in enumerate(used)}
     call.program = Program(
-        spec.map_expressions(call.steps, scalar.transform(slots.get)),
+        substituted(call.steps, slots),
         tuple(map(in_arguments, used)),
         spec.map_expressions(tuple(map(array, call.results)), in_arguments),
         spec.map_expressions(tuple(map(array, call.scratch)), in_arguments),
+        tuple((i, tuple(map(in_arguments, scene.sizes.strides(x)))) for i, x in computed),
+        updated,
     )
 
 

@@ -16,7 +16,7 @@ from compile_paged.ir import algebra, scalar, spec, unify
 from compile_paged.ir.expr import FLOAT, ONE, ZERO, Expr, buffer, find, load
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import MIXED, PEAK, Array, Attention, Nest, Scatter, Step, Store
-from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
+from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch, named
 from compile_paged.passes.lift import digits
 from compile_paged.passes.lift.lifter import refs
 from compile_paged.passes.memory import Ref
@@ -135,8 +135,7 @@ class _Partials:
         rows, columns = axes[: len(axes) - count], axes[len(axes) - count :]
         store = self.scene.result(Result(node), index, ZERO, *columns)
         store = dataclasses.replace(store, value=self._element(node, store.address))
-        names = digits.rename(rows, "r") | digits.rename(columns, "c")
-        return spec.map_expressions(Nest(tuple(rows), (store,)), scalar.transform(names.get))
+        return named(Nest(tuple(rows), (store,)), rows, columns)
 
     def _rule(self, e: Expr) -> Expr | None:
         ref = e.args[0].attr if e.op == Op.LOAD else None

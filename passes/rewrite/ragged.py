@@ -11,11 +11,11 @@ from collections.abc import Sequence
 
 import torch
 
-from compile_paged.ir import algebra, scalar, spec
+from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Axis, Expr, buffer, const, load, var
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import COLUMN, LOGIT, Array, Indexer, Nest, Store
-from compile_paged.passes.fusion import Scratch
+from compile_paged.passes.fusion import Scratch, substituted
 
 LEAST = const(torch.finfo(FLOAT).min)  # real keys score at least this, to rank above the padding
 
@@ -56,8 +56,8 @@ def widened(steps: Sequence[Indexer], width: Expr, owner: object) -> list[tuple[
             place = algebra.index(place, step.rank.extent, wraps=False)
             taken, step = {step.rank: place, LOGIT: logit, COLUMN: key}, _ranked_first(step)
         stores = tuple(dataclasses.replace(s, columns=()) for s in step.outputs)
-        stores = spec.map_expressions(stores, scalar.transform(taken.get))
-        step = spec.map_expressions(step, scalar.transform({step.key: var(Axis.KEY, width)}.get))
+        stores = substituted(stores, taken)
+        step = substituted(step, {step.key: var(Axis.KEY, width)})
         step = dataclasses.replace(step, rank=step.rank and column, outputs=tuple(outputs))
         found.append((step, Nest(axes, stores, scalar.compare(Op.LT, key, length))))
     return found

@@ -91,14 +91,9 @@ class Schedule:
     def _is_used(self, item: Item) -> bool:
         """Whether it will run. A node that fusions only look through will be pruned."""
         fusions = {x for x in self._owner.values() if isinstance(x, Fusion)}
-        read, todo = set[Node]().union(*(self._after[x] for x in fusions)), [item]
-        for x in todo:
-            if isinstance(x, Fusion) or x in read or x.op == "output":
-                return True
-            if self.scene.memory.has_effect(x):
-                return True
-            todo += [user for user in x.users if self._owner[user] is user and user not in todo]
-        return False
+        read = set[Node]().union(*(self._after[x] for x in fusions))
+        later = nodes.reach(_nodes(item), lambda x: (u for u in x.users if self._owner[u] is u))
+        return item in fusions or any(x in read or self.scene.memory.has_effect(x) for x in later)
 
     def _contract(self, fusion: Fusion, members: Sequence[Item]) -> bool:
         """The fusion runs where its last member did; what depends on the others moves after it."""

@@ -69,6 +69,16 @@ def test_an_op_that_inductor_cannot_lower_runs_as_in_eager(monkeypatch):
     assert refused
 
 
+@pytest.mark.usefixtures("must_fuse")
+def test_an_op_that_inductor_lowers_but_cannot_print_runs_as_in_eager():
+    def fn(cache, slots, new):
+        codes = new.to(torch.float8_e4m3fn), (-new).to(torch.float8_e4m3fn)
+        return step(cache, slots, new), torch.where(new > 0, *codes).float()
+
+    run, args = torch.compile(fn, backend="paged", options={"strict": True}), inputs()
+    torch.testing.assert_close(run(*args), fn(*args))
+
+
 def test_fused_ops_outlive_a_failure_of_inductor(monkeypatch):
     monkeypatch.setattr(inductor, "compile_fx", fail)
     run = torch.compile(step, backend="paged")

@@ -246,6 +246,7 @@ def test_narrow_at_a_length_in_a_tensor(fn, fullgraph):
 
 
 @pytest.mark.filterwarnings("error:backend 'paged'")
+@pytest.mark.usefixtures("must_fuse")
 def test_a_length_on_the_host_may_advance_in_the_graph():
     def append(cache, new, length):
         cache.narrow(1, length, 2).copy_(new)

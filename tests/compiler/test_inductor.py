@@ -168,3 +168,34 @@ def test_a_refused_write_leaves_the_caches_untouched():
     with pytest.raises(IndexError, match=str(POOL)):
         compiled(step)(q, k, v, table, lens)
     torch.testing.assert_close((k, v), before, rtol=0, atol=0)
+
+
+def scaled_slice(qkv, q, cache, pages):
+    q.mul_(0.5)
+    rows = cache[pages].flatten(1, 2)
+    return (q @ rows.mT).softmax(-1) @ rows
+
+
+def filled_transpose(qkv, q, cache, pages):
+    q = qkv.transpose(0, 1)[..., :8].sin()
+    q.masked_fill_(q > 0.5, 0).cumsum_(-1)
+    rows = cache[pages].flatten(1, 2)
+    return (q.transpose(0, 1) @ rows.mT).softmax(-1) @ rows
+
+
+def written_after_an_update(qkv, q, cache, pages):
+    cache.cumsum_(-1)
+    cache[pages[:, 0]] = q
+
+
+@pytest.mark.parametrize("fn", [scaled_slice, filled_transpose, written_after_an_update])
+def test_an_update_in_place_that_inductor_lays_out_anew(fn, must_fuse):
+    """Made functional, the update gives a tensor with other strides."""
+
+    def call(fn):
+        torch.manual_seed(0)
+        qkv, pool = torch.randn(2, 4, 24), torch.randn(5, 4, 16)
+        pages = torch.tensor([[3, 1], [0, 4]])
+        return fn(qkv.clone(), qkv[..., 8:16], pool[..., :8], pages), qkv, pool
+
+    torch.testing.assert_close(call(torch.compile(fn, backend="paged")), call(fn))

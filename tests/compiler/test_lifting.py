@@ -5,22 +5,14 @@ A function is traced by itself and lifted whole, and a target evaluates the expr
 
 import operator
 import random
-from collections import defaultdict
 from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
+from lifting import Lifted, assert_lifts, changed
 
-from compile_paged import lowering
-from compile_paged.ir import algebra, expr, scalar
-from compile_paged.ir.saturate import saturated
-from compile_paged.ir.spec import Nest, Scatter, Store
-from compile_paged.passes import nodes
-from compile_paged.passes.lift import Lifter, digits
-from compile_paged.passes.memory import Memory
-from compile_paged.passes.sizes import Sizes
+from compile_paged import ops
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
@@ -39,51 +31,6 @@ def hostile(dtype):
         ends = [low, low + 1, 0, 1, 2, 7, top - 1, top]
     special = torch.tensor(ends, dtype=dtype)[torch.randint(len(ends), SHAPE)]
     return torch.where(torch.rand(SHAPE) < 0.4, special, usual.to(dtype))
-
-
-def lifted(fn, args, target):
-    """Each result of `fn` with its expression, which may load nothing but the arguments."""
-    graph = make_fx(fn, tracing_mode="fake")(*args).graph
-    inputs = graph.find_nodes(op="placeholder")
-    memory, sizes = Memory(graph), Sizes(graph)
-    lifter = Lifter(memory, sizes, len(graph.nodes), lambda *_: True)
-
-    def numbered(e):
-        if e.op != "buffer":
-            return None
-        assert e.attr.base in inputs, lifter.opaque
-        return expr.buffer(inputs.index(e.attr.base), e.dtype)
-
-    results, stores = [], defaultdict(list)
-    for slot, node in enumerate(graph.output_node().args[0], len(args)):
-        shape, dtype = sizes.shape(node), nodes.value(node).dtype
-        index = digits.fresh(shape)
-        element = scalar.transform(numbered)(lifter.at(node, index, len(graph.nodes)))
-        axes, address = tuple(digits.variables(*index)), algebra.flatten(index, shape)
-        stores[axes[:-1]].append(
-            Store(expr.buffer(slot, dtype), dtype, address, element, axes[-1:])
-        )
-        results.append((torch.zeros(nodes.value(node).shape, dtype=dtype), element))
-    step = saturated(Scatter(tuple(Nest(rows, tuple(own)) for rows, own in stores.items())))
-    device = torch.device("cuda" if target == "triton" and torch.cuda.is_available() else "cpu")
-    buffers = [x.to(device) for x in (*args, *(result for result, _ in results))]
-    lowering.target(target).build(step, device, 1 << 20)(buffers, ())
-    return [(x.cpu(), e) for x, (_, e) in zip(buffers[len(args) :], results, strict=True)]
-
-
-def assert_lifts(fn, *args, steps=0, target="reference"):
-    """`steps` is the tolerance, in units of the last place."""
-    for i, ((got, e), want) in enumerate(zip(lifted(fn, args, target), fn(*args), strict=True)):
-        close = steps * torch.finfo(want.dtype).eps if want.is_floating_point() else 0
-        torch.testing.assert_close(
-            got, want, rtol=close, atol=close, equal_nan=True, msg=lambda m, at=(i, e): f"{at}\n{m}"
-        )
-
-
-def changed(a, change):
-    a = a.clone()
-    change(a)
-    return a
 
 
 def arithmetic(a, b):
@@ -280,3 +227,192 @@ def test_functions(dtype):
 @pytest.mark.parametrize("dtype", FLOATS[::2], ids=str)
 def test_operations_without_a_rule_come_from_their_decompositions(dtype):
     assert_lifts(decomposed, *(torch.randn(2, *SHAPE) * 3).to(dtype).unbind(), steps=16)
+
+
+def corners(a, b):
+    whole, truth = a.nan_to_num(0, 0, 0).clamp(-99, 99).int(), a > b
+    return [
+        *(a.nan_to_num(1, 2, 3), a.isneginf(), F.hardtanh(a, -2, 3), a.clamp_max(b), a.sgn()),
+        *(a.clamp_min(1), a**1, a**2, whole**0, whole**4, whole.exp2(), whole.round(), whole / 2),
+        *(4 ** (whole & 15).long(), torch.rsub(a, b), a.sub(whole, alpha=2), truth.sign(), ~truth),
+        *(truth + (a > 1), truth * (a > 1), truth.maximum(a > 1), truth.minimum(a > 1)),
+        *(truth < (a > 1), truth ^ (a > 1), truth | (a > 1), a.logical_or(b), truth * 2.5),
+        torch.arange(3, 50, 3) + whole,
+        *(torch.arange(4, -12, -1, dtype=torch.float32), torch.ones_like(a), a.new_zeros(3)),
+        *(torch.full_like(whole, 2.7), torch.full_like(a, 0.1), torch.zeros_like(truth)),
+        *(torch.tensor(0.3) * a, torch.tensor([7]) + whole, a.masked_fill(truth, b[0, 0])),
+        *(a.sign().to(torch.int8), (a.nan_to_num().clamp(-9, 9) * 9).long()),
+        *(a.view(torch.uint8)[:, ::2].contiguous().view(torch.int32), a.neg().neg(), (a * 1) / 1),
+        changed(whole, lambda x: x.copy_(b[0].nan_to_num().clamp(-9, 9))),
+        changed(whole.to(torch.int8), lambda x: x.__ilshift__(whole & 15)),
+        changed(whole.to(torch.int8), lambda x: x.__irshift__(whole & 15)),
+        changed(a, lambda x: x.fill_(0.1)),
+        torch.arange(100, 400, 20, dtype=torch.uint8),
+        changed(whole.to(torch.int8), lambda x: x.bitwise_xor_(whole * 99)),
+    ]
+
+
+@pytest.mark.parametrize("dtype", FLOATS[::2], ids=str)
+def test_less_usual_operands(dtype):
+    assert_lifts(corners, hostile(dtype), hostile(dtype))
+
+
+def test_every_e8m0_scale_is_read_as_a_byte():
+    def fn(codes, scales):
+        return [codes.view(scales.dtype).float(), scales.bfloat16(), scales.t().clone().half()]
+
+    codes = torch.arange(256).to(torch.uint8).view(16, 16)
+    elements = assert_lifts(fn, codes, codes.view(torch.float8_e8m0fnu).clone())
+    assert "e8m0" not in str([e.args[0].dtype for e in elements[:2]])
+
+
+def test_a_gpu_keeps_a_scalar_in_float32_and_multiplies_by_its_reciprocal():
+    def fn(a, b):
+        return [a + 0.1, 0.1 - a, a / 3, torch.tensor(0.1) + a, a / b[0, 0], a * b[0, 0]]
+
+    a, b = hostile(torch.bfloat16), torch.full((1, 1), 0.3)
+    wide, narrow = a.float(), b[0, 0].bfloat16()
+    want = wide + 0.1, 0.1 - wide, wide * (1 / 3), wide + 0.1, a / narrow, a * narrow
+    for dtype in (torch.bfloat16, torch.float32):
+        got = Lifted(fn, (a.to("meta", dtype), b.to("meta"))).tensors((a.to(dtype), b))
+        for x, y in zip(got, want if dtype == a.dtype else want[:4], strict=False):
+            torch.testing.assert_close(x, y.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+INDEXINGS = {
+    "subscript": lambda a, i: a[:, i],
+    "index_select": lambda a, i: a.index_select(1, i),
+    "gather": lambda a, i: a.gather(1, i[None]),
+    "embedding": lambda a, i: F.embedding(i, a.t()),
+    "take": lambda a, i: a[1].take(i),
+    "page": lambda a, i: a.flatten()[i * 2 + torch.arange(2)[:, None]],
+    "second of two": lambda a, i: a[i * 0, i],
+}
+
+
+@pytest.mark.parametrize("name", INDEXINGS)
+def test_an_index_is_refused_where_eager_refuses_it(name):
+    def fn(a, i):
+        return [INDEXINGS[name](a, i)]
+
+    a = torch.randn(2, 5)
+    traced = Lifted(fn, (a, torch.tensor([0, 0])))
+    for index in (-6, -5, -1, 0, 4, 5):
+        args = a, torch.tensor([1, index])
+        try:
+            want = fn(*args)
+        except (IndexError, RuntimeError):
+            with pytest.raises(IndexError):
+                traced.tensors(args)
+        else:
+            torch.testing.assert_close(traced.tensors(args), want)
+
+
+def subscripts(rows, a, b):
+    """Each is in range only because it wraps, or lands elsewhere if it is taken not to."""
+    top, steps = torch.iinfo(a.dtype).max, torch.arange(16, dtype=a.dtype)
+    half = 2 ** (4 * a.itemsize)
+    clamps = [a + b, a - 1, a * 16 + steps, a + steps, steps * (top // 5), steps + (top - 3)]
+    fields = [(a + b) % 7, (a * 16 + steps) % 12, (a * 3 + b) % 16, (a * 4 + b) % (steps + 1)]
+    return [
+        *(rows[x.clamp(0, 15)] for x in clamps),
+        *(rows[x] for x in fields),
+        *(rows[x >> 8 * a.itemsize - 4] for x in clamps),
+        rows[(a | 1) * half * half + steps],
+        rows[(a * half) * (b * half) + steps],
+        rows[(a & ~top) * 2],
+        rows[(a & ~top) * (2 * half) + steps],
+        rows[(((a.to(torch.int8) & 7) - 128) + (b.to(torch.int8) & 7) - 128).long()],
+    ]
+
+
+@pytest.mark.parametrize("dtype", INTEGERS[-2:], ids=str)
+def test_subscripts_that_are_not_slots_wrap(dtype):
+    assert_lifts(subscripts, torch.randn(16), hostile(dtype), hostile(dtype))
+
+
+def test_positions_wrap_where_fixed_sizes_show_that_they_overflow():
+    def fn(a):
+        n = torch.arange(16, dtype=torch.int32)
+        return [
+            n * 2**28 < a,
+            n + (2**31 - 5) > a,
+            n.to(torch.int8) * 20 < a,
+            a[:, n * 2**28 >> 28],
+        ]
+
+    assert_lifts(fn, hostile(torch.int32))
+
+
+def reductions(a, b):
+    rows, kept = a.view(2, 3, 4), b.view(2, 3, 4) > 0
+    empty = rows.masked_fill(torch.arange(3)[:, None] == 1, -torch.inf)
+    q, k, v = a.view(1, 4, 3, 2), b[:2].view(1, 2, 3, 2), a[2:].view(1, 2, 3, 2)
+
+    def sdpa(q, *args, **settings):
+        return ops.SDPA(q, k, v, *args, **settings)
+
+    return [
+        *(a @ b.t(), rows @ b.view(2, 4, 3), a @ b[0], a[0] @ b[1], a[:, :1].sum(1), rows.sum()),
+        *(torch.addmm(b[0, :4], a, b.t(), beta=2, alpha=3), a[:, :1].amax(1), rows.sum((0, 2))),
+        torch.baddbmm(empty[:, :, :3] * 0, rows, b.view(2, 4, 3), beta=0),
+        *(rows.sum((-1, 0), keepdim=True), rows.mean(1), rows.mean((0, 1), True), rows.amax(-2)),
+        *(
+            rows.amin((1, 2)),
+            rows.max(0)[0],
+            rows.min(2, True)[0],
+            rows.max(),
+            kept.sum(1, dtype=a.dtype),
+        ),
+        *(rows.logsumexp((0, 2)), empty.logsumexp(-1), (-empty).logsumexp(-1), rows.softmax(1)),
+        *(rows.log_softmax(0), empty.softmax(-1), torch.ops.aten._safe_softmax(empty, -1)),
+        *(sdpa(q, enable_gqa=True), sdpa(q[:, :2], scale=0.3), sdpa(q[:, :2, :2], is_causal=True)),
+        *(sdpa(q[:, :2], empty[0, :, :3]), sdpa(q[:, :2], kept[0, :, :3] & (empty[0, :, :1] > -9))),
+    ]
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_reductions(dtype):
+    assert_lifts(reductions, *torch.randn(2, 4, 6).to(dtype).unbind(), steps=16)
+
+
+REFUSED = {
+    "floats divided to whole numbers": lambda a, i: a // 2,
+    "a divisor that may be zero": lambda a, i: i // (i & 3),
+    "a negative divisor": lambda a, i: i % -3,
+    "a comparison in float64": lambda a, i: i < torch.tensor(0.1, dtype=torch.float64),
+    "float64": lambda a, i: a.double().float(),
+    "decimals": lambda a, i: a.round(decimals=1),
+    "a large power": lambda a, i: i**5,
+    "a power of three": lambda a, i: 3 ** (i & 3),
+    "a power of minus two": lambda a, i: (-2) ** (i & 3),
+    "a power past the width": lambda a, i: 4 ** (i & 63),
+    "a power that may be negative": lambda a, i: 2 ** ((i & 7) - 1),
+    "steps that are not whole": lambda a, i: torch.arange(0, 4, 0.5),
+    "a start that is not whole": lambda a, i: torch.arange(0.5, 4, 1),
+    "positions in 16 bits": lambda a, i: torch.arange(300, dtype=torch.bfloat16),
+    "booleans as bytes": lambda a, i: (a > 0).view(torch.uint8),
+    "bytes as booleans": lambda a, i: i.to(torch.uint8).view(torch.bool),
+    "a flat roll": lambda a, i: a.clone().roll(3),
+    "a sum of integers": lambda a, i: i.sum(0),
+    "a product of integers": lambda a, i: i @ i,
+    "the place of a maximum": lambda a, i: a.max(0)[1],
+    "a reduction inside a decomposition": lambda a, i: a.nansum(0),
+    "random numbers": lambda a, i: torch.rand_like(a),
+    "dropout": lambda a, i: torch.native_dropout(a, 0.5, True)[0],
+    "a move between devices": lambda a, i: a.to("meta"),
+    "an out argument": lambda a, i: torch.add(a, a, out=a.clone()),
+    "an assignment by index": lambda a, i: a.index_put((i[0],), a[0, 0]),
+    "an assignment that accumulates": lambda a, i: a.index_put((a > 0,), a[0, 0], True),
+    "an assignment under two masks": lambda a, i: a.index_put((a[0] > 0, a[1] > 0), a[0, 0]),
+    "a write through a diagonal": lambda a, i: changed(a, lambda x: x.diagonal().zero_()),
+    "a write through an unfolding": lambda a, i: changed(a, lambda x: x.unfold(0, 1, 2).zero_()),
+    "a read that is then overwritten": lambda a, i: (a + 1, a.zero_())[0],
+    "a negated view": lambda a, i: a._neg_view().clone(),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_no_rule_gives_exactly_is_left_as_an_input(name):
+    traced = Lifted(lambda *args: [REFUSED[name](*args)], (torch.randn(4, 4), torch.eye(4).long()))
+    assert traced.is_opaque(traced.results[0])

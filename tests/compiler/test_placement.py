@@ -43,7 +43,9 @@ def assert_layers_equal_eager(fn, run, layouts):
 
 @pytest.mark.parametrize("fn", [write, scale])
 @pytest.mark.parametrize("layout", ["interleaved", "shifted"])
-def test_one_graph_serves_every_layer(fn, layout):
+def test_one_graph_serves_every_layer(fn, layout, request):
+    if fn is write:
+        request.getfixturevalue("must_fuse")
     before = counters["stats"]["unique_graphs"]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*runs this call eagerly")
@@ -69,16 +71,14 @@ def test_an_offset_into_the_storage_follows_the_input():
     def fn(cache, new):
         cache.as_strided((6, 4), (4, 1), 4)[SLOTS] = new
 
-    run, got, new = (
-        harness.fused(fn, target="reference")[0],
-        torch.zeros(3, 8, 4),
-        torch.randn(3, 4),
-    )
+    run, report = harness.fused(fn, target="reference")
+    got, new = torch.zeros(3, 8, 4), torch.randn(3, 4)
     want = got.clone()
     with pytest.warns(UserWarning, match="runs this call eagerly"):
         for layer in range(2):
             run(got[layer], new + layer), fn(want[layer], new + layer)
     torch.testing.assert_close(got, want)
+    assert harness.kinds(report) == ["cache_write"]
 
 
 def test_an_unfused_read_through_a_dtype_view_comes_before_the_write():

@@ -112,6 +112,27 @@ def test_heads_with_keys_of_their_own_share_one_ranking():
     assert harness.kinds(run(fn)) == ["indexer"]
 
 
+@pytest.mark.parametrize(("inner", "outer"), [(torch.sum, torch.amax), (torch.amax, torch.sum)])
+def test_one_axis_is_summed_and_another_gives_its_maximum(inner, outer):
+    def fn(q, k, v, low, high, table, lens):
+        scores = torch.einsum("bhgd,bnd->bhgn", q[:, :, :, 0], high[table][:, :, 0]).relu()
+        return outer(inner(scores, 2), 1).topk(KEPT)
+
+    harness.check(fn, *inputs(), target="reference")
+
+
+@pytest.mark.parametrize("pool", [torch.sum, torch.amax])
+def test_heads_that_exceed_the_workspace_are_pooled_in_groups(pool, no_inductor, must_fuse):
+    def fn(q, keys, table):
+        return pool(torch.einsum("bhd,bnd->bhn", q, keys[table].flatten(1, 2)), 1).topk(KEPT)
+
+    args = torch.randn(2, 5, 4), torch.randn(9, 8192, 4), torch.randint(9, (2, 8))
+    options = {"target": "reference", "workspace_mib": 1, "strict": True}
+    torch.testing.assert_close(
+        torch.compile(fn, backend="paged", options=options)(*args)[0], fn(*args)[0]
+    )
+
+
 def test_a_router_is_no_indexer():
     def fn(x, weight):
         return (x @ weight.T).topk(2), (x @ weight.T).softmax(-1).mean(1).topk(2)

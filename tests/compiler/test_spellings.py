@@ -342,3 +342,18 @@ def test_fuses_and_matches_eager(fn, kinds, fullgraph, dynamic):
     found = harness.kinds(report)
     assert all(found.count(kind) >= kinds.count(kind) for kind in kinds), report.misses
     assert not report.misses
+
+
+@pytest.mark.parametrize("target", ["cpu", "triton", "hpu"])
+def test_a_weight_that_moves_is_a_product_of_its_own(target):
+    if target == "triton":
+        pytest.importorskip("triton")
+    device = "cuda" if target == "triton" and torch.cuda.is_available() else "cpu"
+    args = (x.to(device) for x in inputs())
+    (match,) = harness.check(latent_projected_after_the_gather, *args, target=target).matches
+    assert [type(step).__name__ for step in match.program.steps] == [
+        "Matmul",
+        "Attention",
+        "Matmul",
+    ]
+    assert set(match.program.targets) == {target}

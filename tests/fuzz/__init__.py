@@ -17,7 +17,8 @@ FAMILIES = {
 }
 FAMILY_MIX = (
     *["attention"] * 6,
-    *["joint", "write", "predicate", "sequence"] * 3,
+    *["joint", "write"] * 4,
+    *["predicate", "sequence"] * 3,
     *["mla", "indexer", "packed", "rearranged"] * 2,
     *("sparse", "expand", "block_copy"),
 )
@@ -38,12 +39,13 @@ class Mix:
 
 def _calls(dice, route, dynamic):
     """Plain values first. Only Dynamo's guards let later calls have other sizes and views."""
-    views = dice.choice(data.VIEWS[route != "recorded" :] + ("own",) * 2)
+    likelier = ("own", "own") if route == "recorded" else ("pooled", "aliased", *["layered"] * 3)
+    views = dice.choice(data.VIEWS + likelier)
     first = data.Call(views=views, placement=dice.randrange(99))
-    hostile = dice.sample(data.VALUES, 2 if route == "recorded" else len(data.VALUES))
+    hostile = dice.sample(data.VALUES, 3 if route == "recorded" else len(data.VALUES))
     calls = [first, *(first._replace(values=x, seed=dice.randrange(999)) for x in hostile)]
     if route != "recorded":
-        calls.append(first._replace(placement=dice.randrange(99)))
+        calls += [first._replace(placement=dice.randrange(99)) for _ in range(3)]
         other = dice.choice((views, views, *data.VIEWS))
         calls.append(data.Call(int(dynamic), views=other, placement=dice.randrange(99)))
     return calls

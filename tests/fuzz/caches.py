@@ -127,7 +127,7 @@ class Caches:
             return [f"row = {name}{kept}"]
         least = f"torch.iinfo(torch.{word}).min"
         w.argument(name, f"torch.empty({shape}, dtype=torch.{word}).random_({least}, None)")
-        code = w.spell("code", masked="word & 15", remainder="word % 16", whole="word")
+        code = w.choose("code", "word", "word", "word & 15", "word % 16")
         return [f"word = {name}{kept}", f"code = {code}", "row = code.to(WIDE) / 4"]
 
     def _store(self, way, cache, value, kept):

@@ -48,7 +48,7 @@ def _cpu_time():
 def _serve(pipe, mix, setting):
     torch.set_num_threads(1)
     gc.freeze()  # or each full collection walks all of torch
-    gc.set_threshold(20_000)
+    gc.set_threshold(200_000)
     launches.watch(setting.target, setting.device)
     while True:
         job, start = pipe.recv(), _cpu_time()

@@ -1,5 +1,6 @@
 """The arguments of one call: ordinary values, made hostile, and laid out in memory."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -9,9 +10,11 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 WIDENED = (torch.float32, torch.float16, torch.bfloat16)
-VALUES = ("huge", "non-finite", "extreme", "zero")
+HUGE = ("huge", "stale")
+VALUES = (*HUGE, "non-finite", "extreme", "zero")
 INDICES = ("table", "slots", "request", "chosen", "pairs", "order")  # eager refuses extremes here
 LENGTHS = ("lens", "starts")  # at most one may be extreme
 VIEWS = ("own", "offset", "padded", "pooled", "layered", "aliased")
@@ -49,6 +52,10 @@ def _spoil(x, name, values, dice):
         x.zero_()
 
 
+def _is_wide(x):
+    return getattr(x, "dtype", None) in WIDENED
+
+
 def _suits(x, values):
     if not isinstance(x, torch.Tensor) or not x.numel():
         return False
@@ -68,9 +75,27 @@ def names(case):
     return list(inspect.signature(getattr(case, "score", case.fn)).parameters)
 
 
+@torch.enable_grad()
+def _stale(case, args, dice):
+    """Huge wherever the result has no gradient, as in the slots past a request's length."""
+    leaves = {i: x.clone().requires_grad_() for i, x in enumerate(args) if _is_wide(x)}
+    inputs = [leaves[i].clone() if i in leaves else copy.deepcopy(x) for i, x in enumerate(args)]
+    with contextlib.suppress(RuntimeError, TypeError):  # not every program has a gradient
+        results = filter(_is_wide, tree_leaves(case.fn(*inputs)))
+        torch.as_tensor(sum(x.float().nan_to_num().sin().sum() for x in results)).backward()
+    for i, leaf in leaves.items():
+        if leaf.grad is not None:
+            args[i], huge = copy.deepcopy(args[i]), args[i].clone()
+            _spoil(huge, "", "huge", dice)
+            args[i].copy_(huge.where(leaf.grad == 0, args[i]))
+    return args
+
+
 def draw(case, call):
     """The call's values, on the CPU, to be read only. Zeroed lengths and masks make empty rows."""
     args = list(_ordinary(case.inputs.__code__, call.size, case.DTYPE))
+    if call.values == "stale":
+        return _stale(case, args, random.Random(call.seed))
     suited, dice = (
         [i for i, x in enumerate(args) if _suits(x, call.values)],
         random.Random(call.seed),

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import functools
 import pickle
+from collections import defaultdict
 from dataclasses import replace
 
 import torch
@@ -253,24 +254,29 @@ class Editor:
         _overwrite(node, self._pick(parts))
 
     def twice(self):
-        """Compute a variable in a second way, and give one later use what follows from that."""
+        """Compute a variable in a second way, and give one later use what follows from that.
+        Another use keeps the first way. As likely as not, the two differ only by a constant."""
         if not _assigned(self.statement) or not _seen(self.statement.value):
             raise Inapplicable
-        suffix, twins, steps, uses = f"_{len(self.body)}", set(), [], []
+        suffix, twins, steps, uses = f"_{len(self.body)}", {}, [], defaultdict(list)
         for statement in self.body[self.at :]:
-            uses += [(use, len(steps)) for use in _uses(statement, twins)]
+            for use in _uses(statement, twins):
+                uses[twins[use.id]].append((use, len(steps)))
             name = _assigned(statement)
             if name and (statement is self.statement or _uses(statement, twins)):
                 twin = copy.deepcopy(statement)
                 for node in (*_uses(twin, twins), twin.targets[0]):
                     node.id += suffix
                 steps.append((statement, twin))
-                twins.add(name)
+                twins[name] = statement
             else:
-                twins.discard(name)
-        use, count = self._pick(uses)
+                twins.pop(name, None)
+        use, count = self._pick(x for shared in uses.values() if len(shared) > 1 for x in shared)
         use.id += suffix
-        self._operate(steps[0][1].value)
+        if (value := steps[0][1].value).seen[0].is_floating_point and self.dice.random() < 0.5:
+            self._wrap(value, "x * {real}", "x / {real}", "x + {real}")
+        else:
+            self._operate(value)
         for statement, twin in steps[:count]:
             self.body.insert(self.body.index(statement), twin)
 
@@ -311,7 +317,7 @@ class Editor:
 
 KINDS = (
     *[Editor.operation] * 4,
-    *[Editor.cast, Editor.twice] * 2,
+    *[Editor.cast, Editor.twice] * 3,
     *(Editor.constant, Editor.neighbour, Editor.operand, Editor.leak, Editor.update, Editor.move),
 )
 

@@ -10,7 +10,7 @@ def joint(w):
     w.argument("table")
     w.argument("lens")
     w.argument("q", f"torch.randn(batch, {heads}, {w.choose('group', 4, 1, 3)}, {dim}).to(dtype)")
-    way = w.choose("joining", "cat", "cat", "shared peak", "lse", "online", *["none"] * 3)
+    way = w.choose("joining", *["cat"] * 3, "shared peak", "lse", "online", *["none"] * 3)
     w.line("k = k_cache[table].flatten(1, 2)", "v = v_cache[table].flatten(1, 2)")
     w.line(f"scores = torch.einsum('bhgd,bnhd->bhgn', q, k) * {dim} ** -0.5")
     comparison = w.vary("comparison", ">=", ">", "<")

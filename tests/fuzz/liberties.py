@@ -9,8 +9,6 @@ import torch
 from torch import inf
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .data import LENGTHS
-
 aten = torch.ops.aten
 SKIPPABLE, BEST = -9984, 4992
 
@@ -34,12 +32,11 @@ class Skipping(TorchDispatchMode):
     """A masked slot is skipped: its zero weight hides NaN and infinity, and a fill stays.
 
     With `pointwise`, any factor of zero may be such a weight, and not only a matrix product's.
-    With `given`, the shift may be another softmax's, which leaves an empty row with no weight.
     """
 
-    def __init__(self, pointwise, given):
+    def __init__(self, pointwise):
         super().__init__()
-        self.pointwise, self.given = pointwise, given
+        self.pointwise = pointwise
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         name = op.overloadpacket.__name__
@@ -57,8 +54,6 @@ class Skipping(TorchDispatchMode):
             result.masked_fill_(result.isnan() & (a == 0), 0)
         elif name in ("mul", "mul_") and self.pointwise:
             result.masked_fill_(result.isnan() & ((a == 0) | (b == 0)), 0)
-        elif name == "sub" and self.given and isinstance(a, torch.Tensor):
-            result.masked_fill_(a == -inf, -inf)
         elif name in ("add", "add_"):
             result.copy_(torch.where((b <= SKIPPABLE) & ~(a < BEST), b, result))
         return result
@@ -138,9 +133,3 @@ def nudged(values, seed):
         copy.deepcopy(x).copy_(nudge(x)) if getattr(x, "dtype", None) in floats else x
         for x in values
     ]
-
-
-def with_room(values, names):
-    """Lengths in int64, and short of its limits, so that sums of them do not overflow."""
-    pairs = zip(values, names, strict=True)
-    return [x.long().clamp(-(2**58), 2**58) if name in LENGTHS else x for x, name in pairs]

@@ -1,7 +1,6 @@
 """Runs a program compiled, eagerly and in float64, and gives a verdict."""
 
 import contextlib
-import functools
 import linecache
 import math
 import re
@@ -93,7 +92,8 @@ class Trial:
         """For each output: ours, eager's and the exact one."""
         results = got, (eager or self.eager(values))[0], self.exact(self.case.fn, values)
         if hasattr(self.case, "score"):
-            logits = self.exact(self.case.score, values)
+            own = self.run(self.case.score, values)[0]  # which may overflow into a tie
+            logits = self.exact(self.case.score, values).where(own.isfinite(), own)
             results = [ranked(result, logits) for result in results]
         return list(zip(*map(tensors, results), strict=True))
 
@@ -198,21 +198,22 @@ def _beyond_noise(triples, moved, which):
     return [~((x - want).abs() <= 3 * (other - want).abs()) for x, want, other in pairs]
 
 
+def _roundings(trial, triples):
+    """The elements that are wrong by each measure of a rounding error."""
+    dtype = trial.case.DTYPE
+    yield [wrong_elements(*triple, dtype) for triple in triples]
+    yield [wrong_elements(x, exact.to(x.dtype), exact, dtype) for x, _, exact in triples]
+    if trial.call.values in data.HUGE:
+        yield [_wrong_among_huge(*triple, dtype) for triple in triples]
+
+
 def _readings(trial, got, triples):
     """Each liberty, with the elements of each output that it does not account for."""
-    wrong = functools.partial(wrong_elements, dtype=trial.case.DTYPE)
-
-    def unrounded(triples):
-        return [wrong(x, exact.to(x.dtype), exact) for x, _, exact in triples]
-
-    yield "rounding", unrounded(triples)
-    if trial.call.values == "huge":
-        yield "rounding", [_wrong_among_huge(*triple, trial.case.DTYPE) for triple in triples]
-    for ways in ((False, False), (True, False), *[(True, True)] * trial.case.EDITED):
-        with sdpa_kernel(SDPBackend.MATH), liberties.Skipping(*ways):
+    yield from (("rounding", wrong) for wrong in _roundings(trial, triples))
+    for pointwise in (False, True):
+        with sdpa_kernel(SDPBackend.MATH), liberties.Skipping(pointwise):
             skipped = trial.comparable(got)
-        yield "skipping", [wrong(*triple) for triple in skipped]
-        yield "skipping", unrounded(skipped)
+        yield from (("skipping", wrong) for wrong in _roundings(trial, skipped))
     floats = [x for x in tensors(trial.values) if x.is_floating_point()]
     has_infinity = any(x.float().isinf().any() for x in floats)
     if has_infinity or trial.call.values != "non-finite":
@@ -224,18 +225,14 @@ def _readings(trial, got, triples):
         trial.eager()
     if scores.found:
         yield "infinity", [~x.float().isnan() for x, _, _ in triples]
-    if trial.call.values == "extreme":  # what an overflow of lengths changes is unspecified
-        roomy = trial.comparable(got, liberties.with_room(trial.values, data.names(trial.case)))
-        pairs = [(a[1].double(), b[1].double()) for a, b in zip(roomy, triples, strict=True)]
-        yield "lengths", [torch.isclose(a, b, 0, 0, equal_nan=True) for a, b in pairs]
     for seed in range(8):
         moved = trial.comparable(got, liberties.nudged(trial.values, seed))
         yield "conditioning", _beyond_noise(triples, moved, 1)
-        if trial.call.values == "huge":
+        if trial.call.values in data.HUGE:
             with liberties.Jitter(trial.case.DTYPE, seed) as jitter:
                 moved = trial.comparable(got)
             yield "conditioning", _beyond_noise(triples, moved, 2)
-    if trial.call.values == "huge":  # a score summed in two orders, by two ops, is exponentiated
+    if trial.call.values in data.HUGE:  # a score summed in two orders, by two ops, is exponentiated
         slack = math.expm1(min(2 * torch.finfo(torch.float32).eps * jitter.largest, 88))
         pairs = [(x.double(), eager.double()) for x, eager, _ in triples]
         yield "order", [~torch.isclose(x, eager, slack, 0) for x, eager in pairs]
@@ -327,7 +324,7 @@ def _judge(case, setting):
     verdict = attempt(case, compiled, calls, setting.device)._replace(fused=bool(report.matches))
     if verdict.label != "ok" and route != "recorded":
         torch.compiler.reset()
-        stock = "aot_eager" if (verdict.label, route) == ("CRASH", "inductor") else "eager"
+        stock = "aot_eager" if verdict.label == "CRASH" else "eager"
         theirs = attempt(
             case, torch.compile(case.fn, backend=stock, **shapes), calls, setting.device
         )

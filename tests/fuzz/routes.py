@@ -4,7 +4,6 @@ import copy
 import operator
 from unittest import mock
 
-import harness
 import torch
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
@@ -102,4 +101,16 @@ def with_inductor(fn, *, target, **shapes):
     return torch.compile(fn, backend=record, **shapes), report
 
 
-ROUTES = {"recorded": recorded, "dynamo": harness.fused, "inductor": with_inductor}
+def with_dynamo(fn, **settings):
+    """The whole backend, its guards and AOTAutograd included, but Inductor generates no code."""
+    from compile_paged import handover  # looks for a GPU, which no later fork could then use
+
+    compiled, report = with_inductor(fn, **settings)
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    stand_in = mock.patch.object(
+        handover.inductor, "compile_fx", lambda gm, inputs, **_: aot_eager(gm, inputs)
+    )
+    return stand_in(compiled), report
+
+
+ROUTES = {"recorded": recorded, "dynamo": with_dynamo, "inductor": with_inductor}

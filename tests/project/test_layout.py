@@ -45,7 +45,7 @@ def test_private_names_are_found():
 def test_torchs_private_names_have_one_home():
     found = {file: names for file, tree in TREES.items() if (names := set(private_names(tree)))}
     assert found.pop("compile_paged/torch_compat.py")
-    assert not found
+    assert found == {"lowering/triton/disk.py": {"build._load_module_from_path"}}  # Triton's own
 
 
 def test_debug_is_loaded_only_when_asked_for():

@@ -83,6 +83,11 @@ def ragged_cat(cache, lens):
     return torch.cat([row[:n] for row, n in zip(cache, lens, strict=True)])  # here
 
 
+def listed_pages(cache, tables, lens):
+    rows = [torch.cat([cache[page] for page in table]) for table in tables]
+    return torch.cat([x[:n] for x, n in zip(rows, lens, strict=True)])  # here
+
+
 def distances(q, k_cache, v_cache, table, lens):
     scores = -torch.cdist(q, pages(k_cache, table))  # here
     return masked(scores, lens).softmax(-1) @ pages(v_cache, table)
@@ -125,6 +130,15 @@ def flat_copy(k, new, slots):
     return k.index_copy(0, slots, new)  # here
 
 
+def linear_over_keys(q, k, v):
+    return q.relu() @ (k.relu().mT @ v)  # here
+
+
+def projected_memory(x, old, wq, wkv):
+    k, v = (torch.cat([old, x], 1) @ wkv).chunk(2, -1)  # here
+    return (x @ wq @ k.mT).softmax(-1) @ v
+
+
 def ints(high, *shape):
     return torch.randint(high, shape)
 
@@ -144,12 +158,15 @@ OVERLOOKED = {
     packed_words: ("attention", words),
     pooled_keys: ("indexer", randoms((2, HEADS, DIM), (2, 24, DIM), (2, HEADS, 1))),
     ragged_cat: ("cache_gather", lambda: (torch.randn(3, 24, HEADS, DIM), [5, 9, 2])),
+    listed_pages: ("cache_gather", lambda: (batch()[1], [[1, 4], [3]], [19, 2])),
     distances: ("attention", batch),
     one_hot_pages: ("attention", batch),
     in_a_branch: ("attention", batch),
     dense_distances: ("attention", lambda: [x.clone() for x in dense()]),
     votes: ("attention", lambda: [x.clone() for x in dense()]),
     normalised_latents: ("attention", randoms((2, HEADS, 1, DIM), (2, 24, 16), (16, HEADS * DIM))),
+    linear_over_keys: ("attention", lambda: [x.clone() for x in dense()]),
+    projected_memory: ("attention", randoms((2, 3, DIM), (2, 24, DIM), (DIM, DIM), (DIM, 2 * DIM))),
     one_hot_write: (
         "cache_write",
         lambda: [*randoms((2, HEADS, 24, DIM), (2, HEADS, 1, DIM))(), ints(24, 2)],
@@ -291,7 +308,25 @@ def cached_angles(x, cos_cache, start):
     return x * cos_cache[:, start : start + 7]
 
 
+def soft_experts(x, slots, experts):
+    logits = torch.einsum("bmd,dnp->bmnp", x, slots)
+    inputs = torch.einsum("bmd,bmnp->bnpd", x, logits.softmax(1))
+    outputs = torch.einsum("bnpd,nde->bnpe", inputs, experts)
+    return logits.flatten(2).softmax(-1) @ outputs.flatten(1, 2)
+
+
+def headed_embedding(embedding, ids):
+    return embedding[ids], F.layer_norm(embedding[ids].flatten(1, 2), (DIM,))
+
+
+def over_an_encoder(x, encoded):
+    return F.dropout((x @ encoded.mT).softmax(-1), 0.1) @ encoded
+
+
 ORDINARY = {
+    soft_experts: randoms((2, 10, DIM), (DIM, 4, 3), (4, DIM, DIM)),
+    headed_embedding: lambda: [torch.randn(50, HEADS, DIM), ints(50, 2, 7)],
+    over_an_encoder: randoms((2, 3, DIM), (2, 11, DIM)),
     given_experts: lambda: [
         *randoms((6, DIM), (4, DIM, 48), (4, 48, DIM))(),
         ints(4, 6, 2),
@@ -337,6 +372,7 @@ def test_training_without_a_cache_is_quiet():
     for fn, args in [
         (layer, (torch.randn(2, 7, DIM), torch.randn(2, 11, DIM))),
         (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), (q, k, v)),
+        (lambda q, k, v: F.scaled_dot_product_attention(q[:, :, :3], k, v), (q, k, v)),
     ]:
         assert not compile_paged.explain(fn, options=REFERENCE)(*args).misses
 

@@ -87,6 +87,22 @@ def test_folded_groups_under_a_two_way_mask():
     assert "causal" not in description and "where" not in description
 
 
+def test_rows_are_not_called_heads_or_queries_on_a_guess():
+    def by_head(q, k, v, ends):
+        dead = torch.arange(48) >= ends[:, :, None, None]
+        return (q @ k.mT).masked_fill(dead, -torch.inf).softmax(-1) @ v
+
+    def projected(x, k, v):
+        q = (x @ torch.ones(DIM, 4 * DIM)).unflatten(-1, (4, DIM)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+
+    k, v = (torch.randn(2, 1, 48, DIM) for _ in range(2))
+    ends = torch.randint(1, 48, (2, 4))
+    assert "1 KV head for 4 rows" in described(by_head, torch.randn(2, 4, 1, DIM), k, v, ends)
+    description = described(projected, torch.randn(2, 5, DIM), k, v)
+    assert "MQA 4/1" in description and "5 queries" in description
+
+
 def test_packed_keys():
     def fn(q, words, v):
         codes = (words[..., None] >> torch.arange(0, 32, 4)) & 15

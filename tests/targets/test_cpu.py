@@ -3,13 +3,14 @@
 import dataclasses
 import math
 
+import harness
 import pytest
 import torch
 
 from compile_paged.ir import algebra as A
 from compile_paged.ir import scalar as S
 from compile_paged.ir import spec
-from compile_paged.ir.expr import ZERO, buffer, const, load, size, var
+from compile_paged.ir.expr import ZERO, buffer, const, find, load, size, var
 from compile_paged.lowering import cpu, reference
 
 CPU = torch.device("cpu")
@@ -161,6 +162,19 @@ def test_products_in_bfloat16(options):
         call.check(dataclasses.replace(step, dots=dots, operands=BF16, probabilities=BF16), 1e-2)
 
 
+def test_the_bits_do_not_depend_on_where_the_values_lie():
+    call, step, _ = attention([333], dtype=BF16, new=2, group=25, dim=64)
+    dots = (dataclasses.replace(step.dots[0], q=S.cast(step.dots[0].q, BF16)),)
+    step = dataclasses.replace(step, dots=dots, operands=BF16, probabilities=BF16)
+    slot, want = step.value.args[0].attr, raw(call.run(step)[step.outputs[0].buffer.attr])
+    values = call.tensors[slot]
+    pool = values.new_empty(values.numel() + 1024)
+    for offset in range(0, 1024, 32):
+        tensors = [t.clone() for t in call.tensors]
+        tensors[slot] = pool[offset:][: values.numel()].view_as(values).copy_(values)
+        assert torch.equal(raw(call.run(step, tensors=tensors)[step.outputs[0].buffer.attr]), want)
+
+
 @pytest.mark.parametrize("options", [{"dtype": BF16}, {"extras": True, "new": 5}])
 def test_long_context_is_split_and_merged(options):
     call, step, _ = attention([6000, 3], **options)
@@ -254,8 +268,9 @@ def test_functions_of_a_score_are_within_a_few_roundings(op):
     x = torch.cat([x, torch.linspace(-4, 4, 9999)])
     n = call.var("n", len(x))
     value = call.load(x, n)
-    step = spec.Matmul(
-        batch=(), rows=(), key=n, dots=(), operands=F32, hi=n.extent, term=S.floating(op, value),
+    step = spec.Indexer(
+        batch=(), rows=(), key=n, dots=(), operands=F32, lo=ZERO, hi=n.extent, rank=None,
+        head=call.var("h", 1), term=S.floating(op, value), logit=spec.HEAD_SUM, fill=S.F0,
         outputs=(call.store(torch.zeros(len(x)), (n,), spec.LOGIT, n),),
     )  # fmt: skip
     got, want = call.run(step)[-1], getattr(x.double(), op)().float()
@@ -424,3 +439,26 @@ def test_concatenation_bitcasts_and_integer_operations():
     ]
     stores = [call.store(torch.zeros(6, 24, dtype=torch.int64), (t, c), v, c) for v in values]
     call.check(scatter(spec.Nest((t,), tuple(stores))))
+
+
+@pytest.mark.parametrize("extreme", [torch.amin, torch.amax])
+def test_a_stored_extreme_keeps_nan_infinity_and_sign(extreme):
+    def fn(summaries, rows, slots):
+        summaries[slots] = extreme(rows, -1)
+
+    rows = torch.tensor([[1, math.nan, -2], [-3, -1, -2], [3, 1, 2], [math.inf, 0, -math.inf]])
+    args = torch.zeros(6, 2, 2), torch.stack([rows, -rows]).view(2, 2, 2, 3), torch.tensor([4, 1])
+    report = harness.check(fn, *args, target="cpu")
+    assert find("reduce", *spec.expressions(report.matches[0].spec))
+
+
+def test_the_bits_of_a_dequantised_value_are_read():
+    def fn(q, codes, scales, pages):
+        rows = (codes[pages].float() * scales[pages]).flatten(1, 2)
+        rows = torch.where(torch.arange(8)[:, None] < 7, rows, 0)
+        rows.view(torch.uint8)[-1].zero_()
+        return (q @ rows.mT).softmax(-1) @ rows
+
+    args = torch.randn(2, 3, 32), torch.randn(5, 4, 32).to(FP8), torch.rand(5, 4, 1)
+    report = harness.check(fn, *args, torch.tensor([[3, 1], [0, 4]]), target="cpu")
+    assert [match.target for match in report.matches] == ["cpu"]

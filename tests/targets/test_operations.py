@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from compile_paged import lowering
-from compile_paged.ir import algebra, expr
+from compile_paged.ir import algebra, expr, scalar
 from compile_paged.ir.expr import BOOL, FLOAT, INT, const, make
 from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store
@@ -14,6 +14,7 @@ from compile_paged.lowering.cuda.printer import Code
 
 POINTS = 64
 POINT = expr.var("c0", const(POINTS), expr.Axis.COLUMN)
+EACH = expr.var("each", const(7))
 DTYPES = {"float": FLOAT, "int": INT, "bool": BOOL}
 
 
@@ -56,6 +57,43 @@ def structure():
     ]
 
 
+def edges():
+    """Constants, conversions and divisions at which a printer chooses another spelling."""
+    wide, small, x = loaded("int", 0), loaded("int", 1), loaded("float", 0)
+    flag, signed = loaded("bool", 0), algebra.sub(small, 32)
+    whole = make("cast", FLOAT, (algebra.mul(signed, 3),))
+    narrow = torch.uint8, torch.int8, torch.int16, torch.int32
+    numbers = 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**32, 2**63 - 1, -(2**63), -1
+    floats = -0.0, -1.5, 1e-45, 0.1, torch.inf, -torch.inf, torch.nan
+    return [
+        *(make(op, INT, (wide, const(d))) for op in ("div", "mod") for d in (1, 2, 6, 64, 2**40)),
+        *(make(op, INT, (signed, expr.size(0))) for op in ("div", "mod")),
+        *(make("where", INT, (flag, const(n), small)) for n in numbers),
+        *(make("truediv", FLOAT, (x, const(c))) for c in floats),
+        *(make("cast", dtype, (wide,)) for dtype in (*narrow, FLOAT)),
+        *(
+            make("cast", dtype, (scalar.floating("mul", whole, const(0.7)),))
+            for dtype in narrow[1:]
+        ),
+        make("cast", INT, (scalar.floating("mul", whole, const(2.0**50)),)),
+        make("cast", torch.uint8, (make("add", FLOAT, (whole, const(150.5))),)),
+        *(make("cast", dtype, (x,)) for dtype in (torch.float16, torch.float8_e5m2)),
+        make("bitcast", FLOAT, (algebra.mul(small, 2**24),), torch.int32),
+        make("bitcast", torch.bfloat16, (algebra.mul(signed, 257),), torch.int16),
+        make("bitcast", torch.int16, (make("cast", torch.float16, (whole,)),), torch.float16),
+        make("bitcast", torch.int8, (make("cast", torch.uint8, (wide,)),), torch.uint8),
+        make("shl", INT, (const(1), small)),
+        make("shr", INT, (const(-9), small)),
+        algebra.add(algebra.mul(small, -(2**31)), algebra.mul(signed, small, 2**31 - 1), 2**31),
+        algebra.index(algebra.sub(POINT, POINTS), const(POINTS + 3), wraps=True),
+        *(
+            scalar.reduce(kind, EACH, expr.load(e.args[0], EACH, e.dtype))
+            for kind in ("min", "max")
+            for e in (x, wide)
+        ),
+    ]
+
+
 def test_every_operation_is_tried():
     tried = {e.op for e in expr.walk(*applications(), *structure())}
     assert {op for op in Op if op.definition.lowered} - tried == {Op.SLOT, Op.REDUCE}  # by steps
@@ -76,11 +114,11 @@ def computed(target, values, inputs):
 
 @pytest.mark.parametrize("target", ["reference", "cpu", "triton"])
 def test_a_target_gives_each_operation_its_meaning(target):
-    inputs, values = operands(), [*applications(), *structure()]
+    inputs, values = operands(), [*applications(), *structure(), *edges()]
     meant = [
         e.op.definition.meaning(*(inputs[a.args[0].attr] for a in e.args)) for e in applications()
     ]
-    meant += computed("reference", structure(), inputs)
+    meant += computed("reference", structure() + edges(), inputs)
     for e, got, want in zip(values, computed(target, values, inputs), meant, strict=True):
         close = 2e-6 if e.is_float else 0
         torch.testing.assert_close(got, want, rtol=close, atol=0, equal_nan=True, msg=f"{e}")

@@ -348,7 +348,7 @@ def test_narrow_floats_convert_as_in_eager(dtype):
         assert torch.equal(raw(ours[number]), raw(want[number]))
 
 
-@pytest.mark.parametrize("case", ["decode", "packed", "fp8 write", "overlapping copies"])
+@pytest.mark.parametrize("case", ["bfloat16", "packed", "fp8 write", "overlapping copies"])
 def test_no_later_size_needs_another_kernel(case):
     call, step, _ = CASES[case]()
     variants = plans.Variants(target.planner(step), hardware.INTERPRETER, None)

@@ -12,12 +12,13 @@ from pathlib import Path
 
 import pytest
 import test_triton
+from triton.runtime.build import compile_module_from_src
 
 from compile_paged.ir import scalar as S
 from compile_paged.ir import spec
 from compile_paged.ir.expr import const
 from compile_paged.lowering import triton as target
-from compile_paged.lowering.triton import hardware, plans
+from compile_paged.lowering.triton import disk, hardware, plans
 
 CASES = test_triton.CASES | test_triton.GPU_CASES
 CASES["top-k"] = lambda: test_triton.indexer(20, 50, keys=700, rows=4)
@@ -63,6 +64,19 @@ def damaged_cache():
         assert len(again.compiled.kernel) == len(first.compiled.kernel)
 
 
+def damaged_launcher():
+    code = """#include <Python.h>
+    static PyModuleDef module = {PyModuleDef_HEAD_INIT, "launcher"};
+    PyMODINIT_FUNC PyInit_launcher(void) { return PyModule_Create(&module); }"""
+    disk.check_launchers()
+    file = Path(compile_module_from_src(code, "launcher").__file__)
+    whole = file.read_bytes()
+    file.unlink()  # it is mapped
+    file.write_bytes(whole[: len(whole) // 2])
+    compile_module_from_src(code, "launcher")
+    assert file.stat().st_size == len(whole)
+
+
 def compiling(*arguments, **variables):
     root = os.pathsep.join(map(str, Path(__file__).parents[1:3]))
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": root} | variables
@@ -89,6 +103,7 @@ def test_every_skeleton_compiles(gpu):
 
 if __name__ == "__main__" and "--damage" in sys.argv:
     damaged_cache()
+    damaged_launcher()
 elif __name__ == "__main__":
     for name in CASES if "--all" in sys.argv else sys.argv[2:] or CHOSEN:
         for kernel in kernels(getattr(hardware, sys.argv[1]), name):

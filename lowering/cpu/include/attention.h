@@ -50,7 +50,7 @@ struct Attender {
 
   // Turns the scores into weighted probabilities, and adds up the sums. Each pass is short, so that
   // the processor overlaps its rows.
-  void soften(i64 rows, float* state, float* out) const {
+  void soften(i64 rows, float* state, float* out) {
     const float* scores = scorer.results;
     for (i64 r = 0; r < rows; r++) {
       Vec top = splat(state[r * pitch + padded]);
@@ -58,10 +58,13 @@ struct Attender {
       if (any_exceeds(top, state[r * pitch + padded])) raise_peak(state + r * pitch, largest_lane(top));
     }
     const float* peak = state + padded;
+    Fetcher fetcher = scorer.ahead.claim(rows * KEYS / LANES * BROAD);
     for (i64 r = 0, step = pitch; r < rows; r++, peak += step) {
       const float shift = *peak == -INF ? 0 : *peak;
-      UNROLL for (i64 j = 0; j < KEYS; j += LANES)
+      UNROLL for (i64 j = 0; j < KEYS; j += LANES) {
+        UNROLL for (int i = 0; i < BROAD; i++) fetcher.tick();
         store(out + r * KEYS + j, exp_of_negative(load(scores + r * KEYS + j) - shift));
+      }
     }
     const auto weighted = [=, plane = scorer.plane](i64 at, i64 factor) {
       return factor ? load(out + at) * load(scores + factor * plane + at) : load(out + at);

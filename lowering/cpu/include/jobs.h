@@ -2,10 +2,11 @@
 #pragma once
 #include "prelude.h"
 
-// Starts to fetch a stretch of which `used` bytes will be touched, unless they are few and far apart.
+// Starts to fetch a stretch of which `used` bytes will be touched, unless they are few and far apart,
+// or so many that the hardware sees them coming.
 INLINE void fetch_between(const void* first, const void* last, i64 used) {
   const u64 span = (u64)last - (u64)first;
-  if (span > 2 * u64(used) || span > 16384) return;
+  if (span > 2 * u64(used) || span > 2048) return;
   for (u64 at = 0; at <= span; at += LINE) __builtin_prefetch((const char*)first + at, 0, 2);
 }
 
@@ -55,6 +56,8 @@ __attribute__((noinline)) static void run_jobs(Call& call, const Job* jobs, i64 
   i64 elements = 0;
   for (i64 i = 0; i < count; i++) elements += jobs[i].elements;
   const i64 threads = threads_for(call, 16 * elements);
-  Crew crew{call, jobs, count, threads > 1 ? 4 * threads : 1, 0};
+  // With one part each, threads mostly meet the rows that their caches hold from the step before.
+  const i64 parts = threads > 1 && elements > threads << 20 ? 4 * threads : threads;
+  Crew crew{call, jobs, count, parts, 0};
   run_on(call, threads, work_through, &crew);
 }

@@ -201,7 +201,8 @@ INLINE void multiply_block(A a, B b, i64 depth, float* c, i64 c_pitch, bool add,
       if (!PACED && v * LANES % 16 == 0) __builtin_prefetch(c + i * c_pitch + v * LANES, 1);
     }
   // An odd depth runs one past its end, where `a` is zero and b(k) is too.
-  for (i64 k = 0; k < depth; k += 2) {
+  for (i64 turn = 0; turn < depth; turn += 2) {
+    const i64 k = PACED && depth % 8 == 0 ? turn ^ (turn >> 1 & 2) : turn;  // no stride: see dot_rows
     UNROLL for (int i = 0; i < PACED * PAIRS << TWINS; i++) fetcher.tick();
     UNROLL for (int half = 0; half < 2; half++) {
       Pair row[PAIRS];
@@ -228,7 +229,10 @@ static void dot_rows(const float* q, i64 pitch, const void* const* keys, i64 cou
                      float* out, Lookahead& ahead) {
   constexpr int AT_ONCE = 2 * BROAD;
   Fetcher fetcher = ahead.claim(round_up(count, 4) / 2 * ceil_div(width, WIDE));
-  for (i64 j = 0; j < count; j += 4) {
+  for (i64 turn = 0; 4 * turn < count; turn++) {
+    // At a steady stride the hardware would fetch on past a page's end, and waste a fifth of the
+    // bandwidth. Triangular numbers visit every group once, at no stride.
+    const i64 j = 4 * (count == KEYS ? turn * (turn + 1) / 2 % (KEYS / 4) : turn);
     Vec halves[2][ROWS];
     UNROLL for (int first = 0; first < 4; first += AT_ONCE) {
       Vec sums[AT_ONCE][ROWS];
@@ -269,9 +273,11 @@ static void mix_rows(const float* p, const void* const* values, i64 count, i64 b
   constexpr bool PACED = ROWS < TALL;
   Fetcher fetcher = ahead.claim(ceil_div(end - begin, WIDE) * ceil_div(count, 2 * STEP) * STEP);
   // Rows that are read in place often lie a power of two apart, and L1 holds few of those.
-  constexpr i64 DEPTH = ROWS < TALL ? 16 : KEYS;
-  for (i64 first = 0; first < count; first += DEPTH) {
-    const i64 depth = ceil_div(least(DEPTH, count - first), STEP);
+  // This sets the order of a sum, so both rows must be of one buffer. Woven ones are the even.
+  const u64 apart = (u64)values[S == FLOAT32 ? STEP : 1] - (u64)values[0];
+  const i64 held = !PACED ? KEYS : apart % 2048 ? 32 : 16;
+  for (i64 first = 0; first < count; first += held) {
+    const i64 depth = ceil_div(least(held, count - first), STEP);
     i64 e = begin;
     const auto value = [&](i64 j, int pair) {
       const void* const* row = values + first + STEP * j;

@@ -3,13 +3,8 @@
 #pragma once
 #include "prelude.h"
 
-// Keys are visited this many at a time. On Zen 4 tall tiles gain a tenth from 64, and a decode that
-// waits for memory loses about as much.
-#if LANES == 16 && !defined(WAITS_FOR_MEMORY)
-constexpr i64 KEYS = 64;
-#else
-constexpr i64 KEYS = 32;
-#endif
+// Keys are visited this many at a time. On Zen 4 tall tiles gain a tenth from 64.
+constexpr i64 KEYS = LANES == 16 ? 64 : 32;
 
 // Neighbouring valid rows that share their keys. `point` and `first` are flat indices.
 struct Tile { i64 point, run, first, rows; };

@@ -3,7 +3,6 @@
 #include "merge.cuh"
 
 constexpr int GROUPS = ROWS / 64, WIDTH = (Spec::FEATURES + 63) / 64 * 64;
-static_assert(sizeof(Stages) <= SHARED);
 
 INLINE void consume(const Call& call, Stages& shared, i32 base) {
   Ring query_ring(shared.query_barriers);
@@ -51,11 +50,5 @@ INLINE void consume(const Call& call, Stages& shared, i32 base) {
 }
 
 extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), RESIDENT) void paged_attention(const __grid_constant__ Call call) {
-  extern __shared__ __align__(1024) char memory[];
-  Stages& shared = *(Stages*)memory;
-  if (threadIdx.x == 0) shared.init(4 * GROUPS, 4 * GROUPS);
-  __syncthreads();
-  const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);
-  if (group == GROUPS) shed_registers<LOADING_REGISTERS>(), produce(call, shared);
-  else claim_registers<REGISTERS>(), consume(call, shared, group * 64);
+  take_roles<GROUPS>(call, [&](Stages& shared, i32 group) { consume(call, shared, group * 64); });
 }

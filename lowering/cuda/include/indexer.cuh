@@ -6,7 +6,6 @@
 
 constexpr int PAIRS = Spec::QUERY_LINES, OWN = PAIRS / Spec::HEADS, GROUPS = ROWS / OWN;
 constexpr int KEPT = (OWN + 1) / 2;  // queries whose logits a thread stores: the even or the odd ones
-static_assert(sizeof(Stages) <= SHARED);
 
 INLINE void consume(const Call& call, Stages& shared, i32 group) {
   Ring query_ring(shared.query_barriers);
@@ -70,11 +69,5 @@ INLINE void consume(const Call& call, Stages& shared, i32 group) {
 }
 
 extern "C" __global__ __launch_bounds__(128 * (GROUPS + 1), RESIDENT) void paged_indexer(const __grid_constant__ Call call) {
-  extern __shared__ __align__(1024) char memory[];
-  Stages& shared = *(Stages*)memory;
-  if (threadIdx.x == 0) shared.init(4 * GROUPS, 4 * GROUPS);
-  __syncthreads();
-  const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);
-  if (group == GROUPS) shed_registers<LOADING_REGISTERS>(), produce(call, shared);
-  else claim_registers<REGISTERS>(), consume(call, shared, group);
+  take_roles<GROUPS>(call, [&](Stages& shared, i32 group) { consume(call, shared, group); });
 }

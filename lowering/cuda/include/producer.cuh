@@ -175,3 +175,16 @@ INLINE void produce(const Call& call, Stages& shared) {
   });
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
+
+// A program whose last group of four warps loads for the GROUPS before it.
+template <int GROUPS>
+INLINE void take_roles(const Call& call, auto consume) {
+  static_assert(sizeof(Stages) <= SHARED);
+  extern __shared__ __align__(1024) char memory[];
+  Stages& shared = *(Stages*)memory;
+  if (threadIdx.x == 0) shared.init(4 * GROUPS, 4 * GROUPS);
+  __syncthreads();
+  const i32 group = __shfl_sync(WARP, threadIdx.x / 128, 0);
+  if (group == GROUPS) shed_registers<LOADING_REGISTERS>(), produce(call, shared);
+  else claim_registers<REGISTERS>(), consume(shared, group);
+}

@@ -152,7 +152,7 @@ def row_max(x):
             top = tl.where(nans > 0, float("nan"), top)
         return top
     else:
-        return tl.reduce(x, -1, nan_max, keep_dims=True)
+        return tl.reduce(x, len(x.shape) - 1, nan_max, keep_dims=True)
 
 
 @triton.jit

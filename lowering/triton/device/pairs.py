@@ -69,16 +69,25 @@ def fma_pairs(a, b, c):
 
 
 @triton.jit
-def mul_pairs(a, b, PURE: tl.constexpr = True):
-    """Unless PURE, Triton does not choose a product's layout for the narrowest load behind it."""
+def mul_pairs(a, b):
     kind: tl.constexpr = "bf16x2" if a.dtype == tl.bfloat16 else "f16x2"
     ptx: tl.constexpr = f"{{ .reg .b32 z; mov.b32 z, 0x80008000; fma.rn.{kind} $0, $1, $2, z; }}"
-    return tl.inline_asm_elementwise(ptx, "=r,r,r", [a, b], a.dtype, is_pure=PURE, pack=2)
+    return tl.inline_asm_elementwise(ptx, "=r,r,r", [a, b], a.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def as_loaded(x):
+    """A tile of 32-bit values, as the default of a load that is never made.
+
+    Triton unpacks in a product's own layout only what is made of loads and constants.
+    """
+    nowhere = tl.zeros(x.shape, tl.int64).to(tl.pointer_type(x.dtype))
+    return tl.load(nowhere, lane_number() < 0, x)
 
 
 @triton.jit
 def zeroed_pairs(x, keep):
-    bits = tl.where(keep, -1, 0).to(tl.int16)
+    bits = as_loaded(tl.where(keep, -1, 0)).to(tl.int16)
     return tl.inline_asm_elementwise(
         "and.b32 $0, $1, $2;", "=r,r,r", [x, bits], x.dtype, is_pure=True, pack=2
     )
@@ -117,6 +126,7 @@ def look_up_pairs(table, words, SHIFT: tl.constexpr):
     All but the last instruction also serve the other nibble of the byte.
     """
     p = tl.inline_asm_elementwise(_PLANES, "=r," * 8 + "h", [table], _EIGHT_WORDS, True, 1)
+    p = [as_loaded(tl.broadcast_to(plane, [1, 1])) for plane in p]
     operands = words, p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]
     ptx: tl.constexpr = f"""{{
         .reg .b32 entry, side, a, b, low, high;

@@ -11,31 +11,38 @@ import triton.language as tl
 
 from compile_paged.lowering.triton.device.arithmetic import INTERPRETED, steps
 
-OVERHEAD = tl.constexpr(1)  # what starting a unit costs
-LEAST_SHARE = tl.constexpr(3)  # below this, merging costs more than splitting saves
+LEAST_SHARE = tl.constexpr(2)  # tiles; below this, merging costs more than splitting saves
 BAD_INDEX = tl.constexpr("compile_paged: index out of bounds")
 _SCAN = tl.constexpr(128)  # units whose costs are worked out together
-_FAR = tl.constexpr(1 << 30)
+FAR = tl.constexpr(1 << 30)
 
 
 @triton.jit
 def run_share(
-    cost: tl.constexpr, cost_args, work: tl.constexpr, work_args, first_unit, units, lanes
+    cost: tl.constexpr,
+    cost_args,
+    work: tl.constexpr,
+    work_args,
+    first_unit,
+    units,
+    lanes,
+    OVERHEAD: tl.constexpr,
 ):
     """Call `work(unit, done, reach, opens, pieces, *work_args)` for each piece of this share.
 
     The piece is tiles [done, reach) of the unit. If it `opens` the unit, that is cut into `pieces`.
     `cost(units, exist, *cost_args)` is a vector of costs, with 0 for a unit that has no rows.
+    Any other counts OVERHEAD for its start.
     """
     lane, shares = tl.program_id(0) % lanes, tl.num_programs(0) // lanes
     items = tl.cdiv(units, lanes)
-    ceiling = (_FAR - 1) // items
+    ceiling = (FAR - 1) // tl.maximum(items, 1)
     total = 0
     scanned = 0
     while scanned < items:
         total += tl.sum(_costs(cost, cost_args, scanned, first_unit, units, lanes, ceiling))
         scanned += _SCAN
-    quota = tl.maximum(tl.cdiv(total, shares), LEAST_SHARE)
+    quota = tl.maximum(tl.cdiv(total, shares), OVERHEAD + LEAST_SHARE)
     at = tl.program_id(0) // lanes * quota
     limit = tl.minimum(at + quota, total)
     passed = 0
@@ -48,10 +55,10 @@ def run_share(
             behind = ends <= at
             unit = first_unit + (scanned + tl.sum(behind.to(tl.int32))) * lanes + lane
             begin = tl.max(tl.where(behind, ends, passed))
-            end = tl.min(tl.where(behind, _FAR, ends))
+            end = tl.min(tl.where(behind, FAR, ends))
             done = tl.maximum(at - begin - OVERHEAD, 0)
             # Costs are estimates, so the last piece takes whatever tiles are left.
-            reach = tl.where(end <= limit, _FAR, tl.maximum(limit - begin - OVERHEAD, 0))
+            reach = tl.where(end <= limit, FAR, tl.maximum(limit - begin - OVERHEAD, 0))
             pieces = 1 + tl.cdiv(tl.maximum(end - limit, 0), quota)
             work(unit, done, reach, at == begin, pieces, *work_args)
             at = end

@@ -13,6 +13,7 @@ import triton.language as tl
 from compile_paged.lowering.triton.device.arithmetic import INF, LOG2E, raised, steps
 
 RECORD = tl.constexpr(3)  # words
+MOST_RECORDS = tl.constexpr(512)  # for `count_splits`
 
 
 @triton.jit
@@ -40,13 +41,17 @@ def clear_record(records):
 
 
 @triton.jit
-def claim_lines(records, opens, point, rows, pieces, HEIGHT: tl.constexpr):
-    """The lines, as a column, for this program's piece of a split unit."""
+def write_record(records, opens, point, rows, pieces):
     record = records + RECORD * tl.program_id(0)
     if opens:
         tl.store(record, point)
         tl.store(record + 1, rows)
         tl.store(record + 2, pieces)
+
+
+@triton.jit
+def slot_lines(opens, HEIGHT: tl.constexpr):
+    """The lines, as a column, for this program's piece of a unit."""
     return (2 * tl.program_id(0) + opens.to(tl.int32)) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
 
 
@@ -55,7 +60,23 @@ def read_record(records, owner):
     """The first point, the rows and the pieces; no rows if `owner` split no unit."""
     record = records + RECORD * owner
     point, rows, pieces = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-    return point, tl.where(pieces > 0, rows, 0), pieces
+    return point, tl.where(pieces > 1, rows, 0), pieces
+
+
+@triton.jit
+def count_splits(records, programs):
+    """How many units were split by each program and those before it."""
+    owner = tl.arange(0, MOST_RECORDS)
+    pieces = tl.load(records + RECORD * owner + 2, owner < programs, 0)
+    return tl.cumsum((pieces > 1).to(tl.int32), 0)
+
+
+@triton.jit
+def join_peaks(a, b):
+    """The peak of two partial results, and the factor for each."""
+    top = raised(a, b)
+    shift = tl.where(top == -INF, 0.0, top)
+    return top, tl.exp(a - shift), tl.exp(b - shift)
 
 
 @triton.jit
