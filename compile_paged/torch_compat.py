@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import pkgutil
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -30,6 +33,7 @@ from torch._dynamo.exc import RestartAnalysis as RestartAnalysis
 from torch._dynamo.source import AttrSource
 from torch._dynamo.source import ConstantSource as ConstantSource
 from torch._dynamo.symbolic_convert import graph_break_log, tls
+from torch._dynamo.variables import TensorVariable
 from torch._guards import TracingContext as TracingContext
 from torch._guards import detect_fake_mode as detect_fake_mode
 from torch._guards import tracing as tracing
@@ -292,6 +296,26 @@ def current_compiler() -> Any:
     """Dynamo's wrapper of the backend that it traces for. Each `torch.compile` has its own."""
     frame = getattr(tls, "current_tx", None)
     return frame and frame.output.compiler_fn
+
+
+def disabled_call() -> tuple[Any, dict[str, torch.Tensor]] | None:
+    """During a break at a `torch.compiler.disable` function: that function, and its tensors."""
+    frames = [frame.f_locals for frame, _ in traceback.walk_tb(sys.exc_info()[2])]
+    for call in (x for x in reversed(frames) if "args" in x and "kwargs" in x):
+        callee = getattr(call.get("func", call.get("self")), "__dict__", {})
+        function = callee.get("fn", callee.get("value"))
+        if inspect.isfunction(function) and hasattr(function, "_torchdynamo_disable"):
+            names = getattr(inspect.unwrap(function), "__code__", function.__code__).co_varnames
+            given = dict(zip(names, call["args"], strict=False)) | call["kwargs"]
+            tensors = ((n, x.realize()) for n, x in given.items() if isinstance(x, TensorVariable))
+            examples = {n: _outline(x.as_proxy().node.meta["example_value"]) for n, x in tensors}
+            return inspect.unwrap(function), examples
+    return None
+
+
+def _outline(fake: torch.Tensor) -> torch.Tensor:
+    """Its sizes can be compared without a guard. One that depends on data counts as 2."""
+    return torch.empty([hint(n) or 2 for n in fake.shape], dtype=fake.dtype, device="meta")
 
 
 def on_graph_break(backend: str, notify: Callable[[str, str, Any, Any], None]) -> None:

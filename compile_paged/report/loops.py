@@ -93,7 +93,7 @@ class Eager:
         same = (y for y in self._all(ast.Subscript) if ast.dump(y.slice) == ast.dump(x.slice))
         is_shared = len({ast.dump(_root(y)) for y in same} - {ast.dump(_root(x))}) > 1  # q, k, v
         first = x.slice.elts[0] if isinstance(x.slice, ast.Tuple) else x.slice
-        is_listed = not self.tensors.keys().isdisjoint(self._sources(first))
+        is_listed = not (self.tensors.keys() - self.data).isdisjoint(self._sources(first))
         least = 3 if self.attends or self.ranks else 4 if is_listed else math.inf
         most = max((t.numel() for t in self.data.values()), default=0)
         sizes = (self.data[n] for n in bases if n in self.data)

@@ -63,6 +63,73 @@ def test_an_attention_cut_in_two_is_a_miss_and_strict_raises(fn):
     assert isinstance(caught.value.inner_exception, compile_paged.NotFusedError)
 
 
+def test_a_branch_that_cuts_an_attention_is_put_in_words():
+    miss = explain(after_the_scores, *batch()).misses[0]
+    assert "Python branches" in miss.reason and "`torch.where`" in miss.advice
+
+
+def append(k_cache, table, new):
+    k_cache[table[:, 0], 0] = new
+
+
+def fetching(wrap):
+    fetch = wrap(pages)
+
+    def step(q, k_cache, v_cache, table, lens):
+        k, v = fetch(k_cache, table), fetch(v_cache, table)  # here
+        return masked(q @ k.mT, lens).softmax(-1) @ v
+
+    return step
+
+
+def appending(wrap):
+    write = wrap(append)
+
+    def step(q, k_cache, v_cache, table, lens):
+        write(k_cache, table, new=q[:, :, 0])  # here
+        return attend(q, k_cache, v_cache, table, lens)
+
+    return step
+
+
+def updating(wrap):
+    class LayerCache:
+        @wrap
+        def update(self, *args):
+            append(*args)
+
+    def step(q, k_cache, v_cache, table, lens, cache=LayerCache()):  # noqa: B008
+        cache.update(k_cache, table, q[:, :, 0])  # here
+        return attend(q, k_cache, v_cache, table, lens)
+
+    return step
+
+
+@pytest.mark.parametrize(
+    "make, kind, name",
+    [
+        (fetching, "cache_gather", "pages"),
+        (appending, "cache_write", "append"),
+        (updating, "cache_write", "LayerCache.update"),
+    ],
+)
+def test_a_disabled_function_that_uses_a_cache_is_a_miss(make, kind, name):
+    step = make(torch.compiler.disable)
+    (miss,) = explain(step, *batch(), dynamic=True).misses
+    assert (miss.kind, miss.source) == (kind, marked_line(step))
+    assert miss.advice == f"remove `torch.compiler.disable` from `{name}`"
+    compile_paged.assert_fuses(make(lambda fn: fn), options=REFERENCE, attention=1)(*batch())
+
+
+def test_a_disabled_function_with_no_cache_is_no_miss():
+    @torch.compiler.disable
+    def noisy(q):
+        return q[torch.randperm(len(q))]
+
+    report = explain(lambda q, *rest: attend(noisy(q), *rest), *batch())
+    assert report.graph_breaks and not report.misses
+
+
 def test_a_break_between_attentions_is_no_miss():
     def twice(q, *rest):
         q = attend(q, *rest)
