@@ -85,6 +85,11 @@ def _marked_sdpa(given: dict[str, Any]) -> Any:
     return (_SDPA if is_wrapped else ops.SDPA)(**given)
 
 
+def _copy_each(targets: list[Tensor], sources: list[Tensor], non_blocking: bool = False) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source, non_blocking)
+
+
 def _without_restrides(graph: Graph) -> None:
     """`x.as_strided_(...)` is a view if `x` is no input, as later uses of `x` name the new node."""
     for node in graph.nodes:
@@ -130,7 +135,7 @@ def trace(gm: GraphModule, inputs: Sequence[Any], expand_flex: bool = True) -> G
                 fakes[i] = gradients.like(x.detach(), x) if differentiate else x.detach()
         sources = [getattr(x, "requires_grad", False) for x in fakes]  # before any is written
         # With no table at all, torch 2.14 turns `detach` into an alias.
-        traced = make_fx(retrace.run, decomposition_table={})(*fakes)
+        traced = make_fx(retrace.run, {torch.ops.aten._foreach_copy_.default: _copy_each})(*fakes)
         if torch.is_grad_enabled() != grad:
             raise Decline("the graph leaves the grad mode changed")
         _without_restrides(traced.graph)

@@ -513,3 +513,11 @@ def test_proofs_that_accesses_never_meet():
             proofs["private"] += 1
             assert not any(first[p] & second[q] for p in first for q in second if p != q), (a, b)
     assert min(proofs["disjoint"], proofs["private"]) > 20
+
+
+def test_foreach_copy_is_a_copy_for_each_cache():
+    def append(k_cache, v_cache, k, v):
+        torch._foreach_copy_([k_cache[:, :, 5:6], v_cache[:, :, 5:6]], [k, v])
+
+    caches, new = ([torch.randn(3, 2, n, 8) for _ in "kv"] for n in (32, 1))
+    assert harness.kinds(harness.check(append, *caches, *new)) == ["cache_write"]
