@@ -60,9 +60,15 @@ class _Probe(Lifter):
 class Effects:
     def __init__(self, graph: Graph, memory: Memory) -> None:
         self.memory, self.sizes = memory, Sizes(graph)  # what a probe fixes is never guarded
-        self._known: dict[Hashable, Effect] = {}
+        self._known: dict[Hashable, Effect | Decline] = {}
 
     def __getitem__(self, node: Node) -> Effect:
+        found = self.probed(node)
+        own = found if isinstance(found, Effect) else UNKNOWN
+        return own | _FAMILIES.get(nodes.name(node), UNKNOWN)
+
+    def probed(self, node: Node) -> Effect | Decline:
+        """What its rule shows, or why that refuses an operation like this one."""
         shapes = (nodes.value(x).shape for x in nodes.operands(node))
         key = (
             nodes.producer(node).target,
@@ -73,9 +79,9 @@ class Effects:
         if key not in self._known:
             try:
                 self._known[key] = self.sizes.attempt(lambda: self._probe(node))
-            except Decline:
-                self._known[key] = UNKNOWN
-        return self._known[key] | _FAMILIES.get(nodes.name(node), UNKNOWN)
+            except Decline as why:
+                self._known[key] = Decline(why.reason, advice=why.advice)
+        return self._known[key]
 
     def _probe(self, node: Node) -> Effect:
         lifter = _Probe(self.memory, self.sizes, 0, lambda *_: True)

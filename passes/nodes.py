@@ -52,7 +52,8 @@ def _short_name(full: str, overload: str) -> str:
 
 def label(node: Node) -> str:
     """The op as users know it, quoted."""
-    return "`" + name(node).strip("_").removeprefix("native_").removeprefix("safe_") + "`"
+    short = name(node).strip("_").removeprefix("native_").removeprefix("safe_")
+    return f"`{'to' if short == 'to_copy' else short}`"
 
 
 def arguments(node: Node) -> dict[str, Any]:

@@ -103,8 +103,7 @@ class Survey:
             self.gathers.append(node)
             return Role.GATHERED | (Role.PAGED if each[0] & Role.DENSE else NONE)
         if not (example.is_floating_point() or example.is_complex() or example.itemsize == 1):
-            is_unpacked = does & (Effect.ELEMENTWISE | Effect.GATHERS) and not every & Role.RANKABLE
-            return every if is_unpacked else NONE
+            return every if does & (Effect.ELEMENTWISE | Effect.GATHERS) else NONE
         if does & Effect.ATTENDS:
             if _union(each[1:3]) & (Role.CACHED | Role.LATENT):
                 self.attention.append(node)

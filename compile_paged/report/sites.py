@@ -9,7 +9,6 @@ from torch.fx import Node
 
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.lift import lifter
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.report.flow import Site, Sweep
 from compile_paged.report.outcome import Outcome
@@ -78,10 +77,11 @@ class Sites:
             reason = "no softmax lies between the two products"
             return Decline(reason, (site.node, *curves)[-1], "take a softmax along the keys")
         for node, what in steps.items():
-            is_pooled = what != "scores" and nodes.name(node) in nodes.REDUCTIONS
-            is_known = nodes.name(node) in lifter.RULES or nodes.is_pointwise(node)
-            if is_pooled or not is_known:
+            if what != "scores" and nodes.name(node) in nodes.REDUCTIONS:
                 return _opaque(node, what)
+            if isinstance(why := self.plan.scene.survey.effects.probed(node), Decline):
+                advice = why.advice or _opaque(node, what).advice
+                return Decline(f"cannot see through the {what}: {why.reason}", node, advice)
         read = site.keys or site.values
         advice = _INDEXER_FORM if site.kind == "indexer" else PLAIN_FORM
         if read and read.sign is Sign.GROWN:
@@ -91,6 +91,9 @@ class Sites:
             if passed.root in region and passed.kind == site.kind:
                 reason = f"{passed.why.reason}; the {what} come from {nodes.label(node)}"
                 return Decline(reason, passed.why.node or node, advice)
+        if sums := [n for n in steps if not site.products and nodes.name(n) in nodes.REDUCTIONS]:
+            reason = f"the terms of {nodes.label(sums[0])} are no products of queries and keys"
+            return Decline(reason, sums[0], advice)
         reason = f"the {what}, as {nodes.label(node)} gives them, are in no form that is fused"
         return Decline(reason, node, advice)
 

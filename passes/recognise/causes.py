@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch.fx import Node
 
 from compile_paged.passes import nodes
@@ -17,6 +18,14 @@ _SCALES_AND_MASKS = {"_to_copy", "clone", "mul", "div", "where", "masked_fill", 
 _SOFTMAX = {"_softmax", "_safe_softmax", "exp", "exp2"}
 
 
+def truncates(node: Node) -> bool:
+    """Whole numbers from float arithmetic, as in position buckets: one bit off would be a step."""
+    sources = [x for x in nodes.operands(node)[:1] if nodes.value(x).is_floating_point()]
+    is_integer = nodes.value(node).dtype in (torch.int32, torch.int64)
+    steps = is_integer or nodes.name(node) in ("floor", "ceil", "trunc", "round")
+    return steps and any(nodes.is_pointwise(x) and nodes.name(x) != "_to_copy" for x in sources)
+
+
 def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
     """The reason why a context-sized tensor had to be taken as it is."""
     node = ref.write or ref.base
@@ -26,7 +35,10 @@ def hidden(scene: Scene, lifter: Lifter, ref: Ref, what: str) -> Decline:
     if why.node and ("dropout" in why.reason or nodes.name(why.node) == "bernoulli"):
         return Decline("`dropout` is applied to the probabilities", why.node, NO_DROPOUT)
     advice = f"keep the {what} pointwise, or move this step out of the attention"
-    if why.node and nodes.is_pointwise(why.node):
+    if truncates(node):
+        reason = "makes whole numbers of float arithmetic, which no kernel repeats to the bit"
+        why = Decline(f"{nodes.label(node)} {reason}", node)
+    elif why.node and nodes.is_pointwise(why.node):
         advice = "write it with arithmetic, `exp`, `log`, `tanh` and `where`"
     if what in ("keys", "values"):
         advice = f"apply it before the {what} are written to the cache"

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import torch
 from torch.fx import Node
 
 from compile_paged.ir import scalar, spec
@@ -42,7 +41,7 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         is_summary = scene.survey[node] & Role.SUMMARY and (
             scene.survey.does(node, Effect.REDUCES) or nodes.name(node) in ("cat", "stack")
         )
-        if _truncates(node) or (is_summary and not scene.survey[node] & Role.SOFT):
+        if causes.truncates(node) or (is_summary and not scene.survey[node] & Role.SOFT):
             return False
         if not nodes.value(node).is_floating_point():
             return True
@@ -59,14 +58,6 @@ def inlining(scene: Scene, forced: Iterable[Node]) -> Callable[[Node, Index], bo
         return is_free or _is_copy(scene, node) or bool(scene.survey[node] & Role.STATISTIC)
 
     return inline
-
-
-def _truncates(node: Node) -> bool:
-    """Whole numbers from float arithmetic, as in position buckets: one bit off would be a step."""
-    sources = [x for x in nodes.operands(node)[:1] if nodes.value(x).is_floating_point()]
-    is_integer = nodes.value(node).dtype in (torch.int32, torch.int64)
-    steps = is_integer or nodes.name(node) in ("floor", "ceil", "trunc", "round")
-    return steps and any(nodes.is_pointwise(x) and nodes.name(x) != "_to_copy" for x in sources)
 
 
 def _is_looked_up(scene: Scene, node: Node, index: Index) -> bool:

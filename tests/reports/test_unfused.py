@@ -55,6 +55,34 @@ def test_what_fuses_would_otherwise_be_a_miss(name):
     assert {miss.kind for miss in found} >= case.EXPECT.keys()
 
 
+def truncated(q, k):
+    return (q @ k.mT * 2).int().float()  # here
+
+
+def in_integers(q, k):
+    return (q.int() @ k.int().mT) / 64  # here
+
+
+def by_distance(q, k):
+    return -(q[..., None, :] - k[..., None, :, :]).abs().sum(-1)  # here
+
+
+@pytest.mark.parametrize(
+    "score, cause",
+    [
+        (truncated, "`to` makes whole numbers"),
+        (in_integers, "`bmm` is fused only for floats"),
+        (by_distance, "the terms of `sum` are no products"),
+    ],
+)
+def test_a_miss_names_the_operation_that_stopped_it(score, cause):
+    def fn(q, k_cache, v_cache, table, lens):
+        return masked(score(q, pages(k_cache, table)), lens).softmax(-1) @ pages(v_cache, table)
+
+    (miss,) = check(fn, *batch(), target="reference").misses
+    assert cause in miss.reason and miss.source == marked_line(score)
+
+
 def dense():
     return torch.randn(2, HEADS, 1, DIM), *torch.randn(2, 2, HEADS, 24, DIM).clone().unbind()
 
