@@ -55,7 +55,7 @@ class Eager:
             if isinstance(x, ast.For | ast.While) and x.body[0].lineno <= line <= _end(x):
                 return cls(function, x, variables)
             if isinstance(x, _COMPREHENSIONS) and x.elt.lineno <= line <= _end(x.elt):
-                return cls(x, x, variables) if is_skipped else None
+                return cls(x, x, variables)
         return cls(function, None, variables) if is_skipped else None
 
     def kind(self) -> str:

@@ -281,6 +281,17 @@ def test_a_function_that_leaves_no_graph_is_a_miss_warns_and_raises(fn, kind, ad
         torch.compile(fn, backend="paged", options=REFERENCE)(*args)
 
 
+def test_a_ragged_cat_of_a_comprehension_is_a_miss_whose_advice_fuses():
+    def pack(cache, lens):
+        return torch.cat([row[:n] for row, n in zip(cache, lens, strict=True)])  # here
+
+    args = torch.randn(3, 24, HEADS, DIM), torch.tensor([5, 20, 9])
+    (miss,) = explain(pack, *args).misses
+    assert (miss.kind, miss.source) == ("cache_gather", marked_line(pack))
+    assert "fullgraph=True" in miss.advice
+    assert kinds(explain(pack, *args, fullgraph=True)) == ["cache_gather"]
+
+
 def by_sequence(q, k, v, starts):
     results = []
     for i in range(len(starts) - 1):
