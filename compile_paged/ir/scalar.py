@@ -226,6 +226,11 @@ def pick(member: Expr, options: Sequence[Expr]) -> Expr:
         return first
     if first.op != Op.BUFFER and (formula := _progression(member, options)):
         return formula
+    if not all(option.static for option in options):  # kernels pick among their arguments only
+        half = len(options) // 2
+        low = pick(algebra.minimum(member, half - 1), options[:half])
+        high = pick(algebra.maximum(algebra.sub(member, half), 0), options[half:])
+        return where(compare(Op.LT, member, const(half)), low, high)
     return make(Op.PICK, first.dtype if first.op == Op.BUFFER else INT, (member, *options))
 
 

@@ -4,6 +4,9 @@ import harness
 import pytest
 import torch
 
+from compile_paged.ir import spec
+from compile_paged.ir.expr import find
+
 PAGE, TOP = 4, 6
 LENS = [5 + 7 * i % 23 for i in range(10)] + [2, 3]
 
@@ -64,3 +67,21 @@ def test_a_loop_is_batched(fn, python_lengths):
     assert len(report.matches) == (1 if fn in (writes, copies) else len(LENS))
     # Requests within one page have a simpler address, and short ones list all their keys.
     assert len({id(match.program) for match in report.matches}) <= 3
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_requests_whose_tokens_are_stacked_from_other_offsets_share_a_launch(target):
+    def by_token(q, cache, table):
+        results = []
+        for i, (start, blocks) in enumerate(zip((5, 0), table.tolist(), strict=True)):
+            k = torch.stack([cache[blocks[n // PAGE]][n % PAGE] for n in range(start, start + 7)])
+            results.append((q[i] @ k.T).softmax(-1) @ k)
+        return results
+
+    q, cache, table, _ = inputs()
+    first, second = harness.check(
+        by_token, q, cache, table[:2, :3].clone(), target=target, fullgraph=True
+    ).matches
+    assert first.program is second.program
+    picks = find("pick", *spec.expressions(first.spec))
+    assert all(option.static for pick in picks for option in pick.args[1:])

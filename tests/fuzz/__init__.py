@@ -4,7 +4,7 @@ import functools
 import random
 from dataclasses import dataclass, replace
 
-from . import attention, data, edits, grammars, joint, oracle, others
+from . import attention, data, edits, grammars, joint, loops, oracle, others
 from .writer import Writer
 
 FAMILIES = {
@@ -12,7 +12,7 @@ FAMILIES = {
     for f in (
         *(attention.attention, attention.mla, attention.packed, joint.joint),
         *(others.indexer, others.sparse, others.expand, others.write, others.block_copy),
-        *(grammars.predicate, grammars.sequence, grammars.rearranged),
+        *(grammars.predicate, grammars.sequence, grammars.rearranged, loops.loop),
     )
 }
 FAMILY_MIX = (
