@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from compile_paged.ir import scalar, spec
-from compile_paged.ir.expr import INT, TRUE, Expr, find, slot
+from compile_paged.ir.expr import BOOL, INT, TRUE, Expr, find, slot
 from compile_paged.ir.operations import Op
 from compile_paged.lowering.cpu import masks, operands
 from compile_paged.lowering.cpu.printer import Code
@@ -109,7 +109,9 @@ class _Tiles:
             by_key = outermost(results, lambda e: code.bound(e.free - {key}))
             self.staged = {e: code.name("staged") for e in by_key if key in e.free}
             for e, name in self.staged.items():
-                code.line(f"{formats.computed(e.dtype)} {name}[KEYS] = {{}};")
+                # GCC vectorises no loop that loads a bool.
+                kind = "i32" if e.dtype == BOOL else formats.computed(e.dtype)
+                code.line(f"{kind} {name}[KEYS] = {{}};")
             if self.staged:
                 with code.count("0", "keys.count") as j:
                     self.sources.bind(code, j)
