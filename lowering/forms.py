@@ -32,9 +32,21 @@ def at(part: P, variable: Expr, point: int) -> P:
     return substituted(part, {variable: const(point)})
 
 
+def turns(step: spec.Scatter, size: Callable[[Expr], int]) -> Iterator[tuple[spec.Nest, ...]]:
+    """The nests, in groups that take effect one after the other and have no order within."""
+    yield tuple(nest for nest in step.nests if nest.sequence is None)
+    for nest in step.nests:
+        if turn := nest.sequence:
+            coupled = tuple(v for v in nest.coupled if v is not turn)
+            alone = dataclasses.replace(nest, coupled=coupled, sequence=None)
+            yield from ((at(alone, turn, point),) for point in range(size(turn.extent)))
+
+
 def members(part: P) -> Iterator[P]:
     """Undo the batching of requests or layers: a `pick` of buffers is no tensor operation."""
-    member = next((v for e in find(Op.PICK, *spec.expressions(part)) for v in e.args[0].free), None)
+    picking = {v for e in find(Op.PICK, *spec.expressions(part)) for v in e.args[0].free}
+    outer = (*getattr(part, "batch", ()), *getattr(part, "rows", ()))
+    member = next((v for v in outer if v in picking and v.extent.op == Op.CONST), None)
     if member is None:
         yield part
         return

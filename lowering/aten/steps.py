@@ -26,8 +26,11 @@ def specialised(step: T, sizes: Sequence[Any] | Mapping[int, int]) -> T:
 def run(step: spec.Step, grid: Grid, workspace: int, attend: Attend = attention.dense) -> None:
     step = specialised(step, grid.sizes)
     if isinstance(step, spec.Scatter):
-        step = spec.Scatter(tuple(part for nest in step.nests for part in forms.members(nest)))
-    if not isinstance(step, spec.Tiled):
-        return steps.run(step, grid, workspace, attend)
-    for part in map(forms.without_runs, forms.members(step)):
-        steps.run(part, grid, workspace, attend)
+        for nests in forms.turns(step, grid.size):
+            parts = tuple(part for nest in nests for part in forms.members(nest))
+            steps.run(spec.Scatter(parts), grid, workspace, attend)
+    elif isinstance(step, spec.Tiled):
+        for part in map(forms.without_runs, forms.members(step)):
+            steps.run(part, grid, workspace, attend)
+    else:
+        steps.run(step, grid, workspace, attend)

@@ -118,7 +118,7 @@ class Grid:
             total = functools.reduce(operator.add, terms)
             return total + e.attr[1] if e.attr[1] else total
         if e.op == Op.PICK:
-            return torch.stack(args[1:])[args[0]]
+            return torch.stack(args[1:]).index_select(0, args[0].flatten()).view(args[0].shape)
         if e.op == Op.INDEX:
             return self._checked(args[0], args[1], wraps=e.attr)
         if e.op in (Op.CAST, Op.BITCAST):

@@ -33,18 +33,10 @@ def run(
 
 
 def _scatter(step: spec.Scatter, grid: Grid) -> None:
-    commits: list[Callable[[], None]] = []
-    for nest in step.nests:
-        if grid.is_empty(nest.rows):
-            continue
-        if nest.sequence is None or nest.sequence not in nest.rows:
-            commits += map(grid.over(*nest.rows).only(nest.valid).prepare, nest.stores)
-            continue
-        for point in range(grid.size(nest.sequence.extent)):
-            one = forms.at(nest, nest.sequence, point)
-            grid.over(*one.rows).only(one.valid).write(one.stores)
-    for commit in commits:
-        commit()
+    for nests in forms.turns(step, grid.size):
+        grids = ((grid.over(*n.rows).only(n.valid), n) for n in nests if not grid.is_empty(n.rows))
+        for commit in [rows.prepare(store) for rows, nest in grids for store in nest.stores]:
+            commit()
 
 
 def _expand(step: spec.Expand, grid: Grid) -> None:

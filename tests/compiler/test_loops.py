@@ -69,7 +69,7 @@ def test_a_loop_is_batched(fn, python_lengths):
     assert len({id(match.program) for match in report.matches}) <= 3
 
 
-@pytest.mark.parametrize("target", ["reference", "cpu"])
+@pytest.mark.parametrize("target", ["reference", "cpu", "hpu"])
 def test_requests_whose_tokens_are_stacked_from_other_offsets_share_a_launch(target):
     def by_token(q, cache, table):
         results = []

@@ -167,6 +167,35 @@ def test_a_width_that_other_code_sees_is_not_rounded(eager_mode):
     assert len(eager_mode.graphs) == 2
 
 
+def test_a_loop_of_copies_takes_effect_in_order():
+    def fn(cache):
+        for source, target in [(0, 5), (5, 2), (2, 9), (9, 3), (1, 5)]:
+            cache[target] = cache[source]
+
+    report = harness.check(fn, torch.randn(12, 4, 2, 8), target="hpu", tolerance=0)
+    assert harness.kinds(report) == ["block_copy"]
+
+
+def test_keys_that_are_stacked_from_uneven_places():
+    def fn(q, cache):
+        k = torch.stack([cache[n] for n in (7, 2, 3, 11, 0)], 1)
+        return (q @ k.mT).softmax(-1) @ k
+
+    report = harness.check(fn, torch.randn(2, 3, 8), torch.randn(12, 2, 8), target="hpu")
+    assert harness.kinds(report) == ["attention"]
+
+
+def test_an_update_in_place_that_changes_the_strides_when_made_functional(eager_mode):
+    def fn(q, cache, pages):
+        q = q.transpose(0, 1).sin()
+        q.masked_fill_(q > 0.5, 0).mul_(q.cos())
+        rows = cache[pages].flatten(1, 2)
+        return (q.transpose(0, 1) @ rows.mT).softmax(-1) @ rows
+
+    args = torch.randn(2, 4, 8), torch.randn(5, 4, 8), torch.tensor([[3, 1], [0, 4]])
+    cases.assert_like_eager(types.SimpleNamespace(fn=fn), compiled(fn), args)
+
+
 def test_lengths_that_the_graph_changes_are_not_counted_beforehand():
     def fn(q, k, v, table, ends):
         return cases.attend(q, k, v, table, ends.add_(90))
