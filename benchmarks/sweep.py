@@ -83,6 +83,8 @@ def prepare(path: Path, cli: argparse.Namespace) -> Outcome | Callable[[], Outco
         theirs()
     except Exception as error:
         return "skipped", f"Inductor fails: {' '.join(str(error).split())}"
+    for step in (ours, theirs) * 2:  # a case that advances its own lengths is compiled again
+        step()
     return partial(race, (ours, theirs), cli.device, fit[0])
 
 

@@ -1,4 +1,4 @@
-"""Every private name of torch that we use, and every difference between its versions.
+"""Every private name of torch that we use, and what the compiler sees of its versions.
 
 It imports nothing of ours. Names that are slow to import, or that only some builds of torch have,
 are listed in `_ON_DEMAND` and found when first asked for.
