@@ -85,7 +85,7 @@ def understood(message: str, source: str, variables: Mapping[str, Any]) -> Break
 
 def _disabled(function: Any, tensors: Mapping[str, Any], source: str) -> Break | None:
     """The break at a function that is kept from Dynamo, if that function uses a cache."""
-    if not inspect.isfunction(function):
+    if not inspect.isfunction(function) or function.__name__ == "<lambda>":  # it has no `def`
         return None
     code, name = function.__code__, function.__qualname__.rpartition("<locals>.")[2]
     last = max(line or 0 for *_, line in code.co_lines())
@@ -94,7 +94,7 @@ def _disabled(function: Any, tensors: Mapping[str, Any], source: str) -> Break |
     if not (kind := (body and body.kind()) or "cache_write" * is_update):
         return None
     advice = f"remove `torch.compiler.disable` from `{name}`"
-    if function.__module__.startswith("transformers.generation.continuous_batching"):
+    if str(function.__module__).startswith("transformers.generation.continuous_batching"):
         advice = "serve inside `with compile_paged.continuous_batching(model):`"
     reason = "it is wrapped in `torch.compiler.disable`"
     return Break(reason, source, advice, "", False, kind, f"`{name}`")

@@ -22,9 +22,7 @@ Body = Callable[[Index, Expr], Expr]
 
 def _require_float(call: Call) -> None:
     if not call.dtype.is_floating_point:
-        raise Decline(
-            f"`{call.name}` is fused only for floats", advice="convert its operands to floats"
-        )
+        raise Decline(f"`{call.name}` is fused only for floats", advice="take it in float32")
 
 
 @rule("mm", "bmm", "mv", "dot", "addmm", "baddbmm")
