@@ -102,9 +102,10 @@ class Code(Printer):
         if e in self._known and not self.bound(e.free):  # a lane of a vector, without its operands
             return self.let(formats.STORED[dtype], formats.encode(self.value(e), e.dtype, dtype))
         if e.op == Op.CAST and e.is_int and e.dtype == dtype and e.args[0].is_float:
-            # GCC 12 folds float(i64(x)) into trunc(x), which would keep the sign of a zero.
-            x = self.value(e.args[0])
-            x = self.let("float", f"__builtin_fabsf({x}) < 1 ? 0.f : {x}")
+            # GCC 12 folds float(i64(x)) into trunc(x), which would keep -0 and infinity.
+            x, top = self.value(e.args[0]), f"0x1p{formats.converted_bits(dtype) - 1}f"
+            size = self.let("float", f"__builtin_fabsf({x})")
+            x = self.let("float", f"{size} < 1 ? 0.f : {size} < {top} ? {x} : -{top}")
             return self.let(formats.STORED[dtype], formats.encode(x, e.args[0].dtype, dtype))
         return super().stored(e, dtype)
 

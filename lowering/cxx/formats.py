@@ -45,6 +45,11 @@ def decode(stored: str, dtype: torch.dtype) -> str:
     return f"from_{_NAMED[dtype]}({stored})" if dtype in _NAMED else stored
 
 
+def converted_bits(dtype: torch.dtype) -> int:
+    """The width of the signed integer through which a float becomes a `dtype`."""
+    return 32 if dtype.is_signed and dtype.itemsize <= 4 else 64
+
+
 def encode(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
     """Converts as `Tensor.to` does."""
     if dtype in _SMALL:
@@ -54,7 +59,7 @@ def encode(value: str, source: torch.dtype, dtype: torch.dtype) -> str:
     if dtype == torch.bool:
         return f"({value} != 0)"
     if source.is_floating_point and not dtype.is_floating_point:
-        value = f"{'i32' if dtype.is_signed and dtype.itemsize <= 4 else 'i64'}({value})"
+        value = f"i{converted_bits(dtype)}({value})"
     return f"{STORED[dtype]}({value})"
 
 

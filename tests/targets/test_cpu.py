@@ -462,3 +462,15 @@ def test_the_bits_of_a_dequantised_value_are_read():
     args = torch.randn(2, 3, 32), torch.randn(5, 4, 32).to(FP8), torch.rand(5, 4, 1)
     report = harness.check(fn, *args, torch.tensor([[3, 1], [0, 4]]), target="cpu")
     assert [match.target for match in report.matches] == ["cpu"]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_float_out_of_range_still_becomes_an_integer(dtype):
+    def write(cache, slots, new):
+        cache[slots] = new.to(dtype).float()
+
+    cache, new = torch.zeros(5, 2, 8), torch.tensor([torch.inf, torch.nan, -1e30, 2.5]).repeat(8)
+    compiled, report = harness.fused(write, target="cpu")
+    compiled(cache, torch.tensor([3, 1]), new.view(2, 2, 8))
+    assert harness.kinds(report) == ["cache_write"] and (cache[[1, 3], :, 3::4] == 2).all()
+    assert (cache.abs() <= torch.iinfo(dtype).max + 1.0).all()
