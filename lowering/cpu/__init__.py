@@ -65,6 +65,4 @@ def source(step: spec.Step, device: torch.device) -> str:
 
 
 def build(step: spec.Step, device: torch.device, workspace: int) -> Kernel:
-    if device.type != "cpu":  # a graph that was compiled for the CPU, and then moved
-        raise RuntimeError(f"a fused CPU kernel was given a tensor on {device}")
     return launch.kernel(*_generate(step), workspace)

@@ -35,8 +35,12 @@ def kernel(code: Code, skeleton: str | None, workspace: int) -> Kernel:
     fork = _address(ctypes.CDLL(EXTENSION_FILE).GOMP_parallel)
     workspace = min(workspace, sys.maxsize)
     slots = list(code.arguments)
+    used = [i for op, i in slots if op == "buffer"]
 
     def launch(buffers: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+        for i in used:
+            if not buffers[i].is_cpu:
+                raise RuntimeError(f"a fused CPU kernel was given a tensor on {buffers[i].device}")
         call = array.array("q", (0, 0, 0, fork, driver, torch.get_num_threads(), workspace))
         call.extend([buffers[i].data_ptr() if op == "buffer" else sizes[i] for op, i in slots])
         run(call.buffer_info()[0])
