@@ -57,6 +57,19 @@ def step_inputs(lengths, width=4, dtype=torch.float32):
     return *inputs, *(torch.randn(len(lengths), 2, 32, dtype=dtype) for _ in range(2)), slots
 
 
+def restrided_queries():
+    """A function whose update in place changes strides when made functional, and its inputs."""
+
+    def fn(q, cache, pages):
+        q = q.transpose(0, 1).sin()
+        q.masked_fill_(q > 0.5, 0).mul_(q.cos())
+        rows = cache[pages].flatten(1, 2)
+        return (q.transpose(0, 1) @ rows.mT).softmax(-1) @ rows
+
+    args = torch.randn(2, 4, 8), torch.randn(5, 4, 8), torch.tensor([[3, 1], [0, 4]])
+    return fn, args
+
+
 def with_garbage(cache, table, lengths):
     """A copy of the cache with NaN in every slot that no request has filled."""
     result = torch.full_like(cache, torch.nan)

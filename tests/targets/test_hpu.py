@@ -186,13 +186,7 @@ def test_keys_that_are_stacked_from_uneven_places():
 
 
 def test_an_update_in_place_that_changes_the_strides_when_made_functional(eager_mode):
-    def fn(q, cache, pages):
-        q = q.transpose(0, 1).sin()
-        q.masked_fill_(q > 0.5, 0).mul_(q.cos())
-        rows = cache[pages].flatten(1, 2)
-        return (q.transpose(0, 1) @ rows.mT).softmax(-1) @ rows
-
-    args = torch.randn(2, 4, 8), torch.randn(5, 4, 8), torch.tensor([[3, 1], [0, 4]])
+    fn, args = cases.restrided_queries()
     cases.assert_like_eager(types.SimpleNamespace(fn=fn), compiled(fn), args)
 
 

@@ -55,13 +55,7 @@ def test_write_then_attend_at_other_sizes(output_type):
 
 @needs_iree
 def test_an_update_in_place_that_changes_the_strides_when_made_functional():
-    def fn(q, cache, pages):
-        q = q.transpose(0, 1).sin()
-        q.masked_fill_(q > 0.5, 0).mul_(q.cos())
-        rows = cache[pages].flatten(1, 2)
-        return (q.transpose(0, 1) @ rows.mT).softmax(-1) @ rows
-
-    args = torch.randn(2, 4, 8), torch.randn(5, 4, 8), torch.tensor([[3, 1], [0, 4]])
+    fn, args = cases.restrided_queries()
     module = export_mlir(fn, *args, output_type="linalg-on-tensors")
     assert_like_eager(fn, module, "linalg-on-tensors", args)
 
