@@ -27,7 +27,7 @@ import run
 import torch
 from workloads import NEIGHBOURS
 
-from compile_paged import backend, ops, options
+from compile_paged import building, ops, options
 from compile_paged.ir import spec
 from compile_paged.lowering import triton as target
 from compile_paged.lowering.triton import launch, plans, tuning
@@ -83,7 +83,7 @@ def build(step: spec.Step, call: plans.Call, variant: Variant) -> tuple[plans.Va
 
 def op_by_op(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
     """Our backend without Inductor, which would take most of a sweep's time."""
-    return backend.build(graph, inputs, options.Options(target="triton"), optimise=False)[0]
+    return building.build(graph, inputs, options.Options(target="triton"), optimise=False)[0]
 
 
 def forget_kernels() -> None:

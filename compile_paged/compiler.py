@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
 from compile_paged import lowering
+from compile_paged.lowering import store
 from compile_paged.options import Options
-from compile_paged.passes import aliasing, flex, nodes, pipeline, subclasses, trace
+from compile_paged.passes import aliasing, flex, module, nodes, pipeline, subclasses, trace
 from compile_paged.passes.decline import Decline
 from compile_paged.passes.pipeline import Refusal
 from compile_paged.passes.rewrite import emit, prune
@@ -35,6 +34,10 @@ class Compilation(Outcome):
     def report(self) -> Report:
         """Made on demand, so that a compilation nobody looks at pays nothing for it."""
         return findings.report(self)
+
+    @functools.cached_property
+    def warnings(self) -> list[str]:
+        return findings.warnings_of(self)
 
     @property
     def needs_grad(self) -> bool:
@@ -57,14 +60,6 @@ class Compilation(Outcome):
         first = next((n for n in graph.nodes if n.op.startswith("call")), graph.output_node())
         self.refusals.append(Refusal("graph", first, why))
         return self
-
-
-@functools.cache
-def source_hash() -> str:
-    root = Path(__file__).parent
-    folders = (root, root / "passes", root / "lowering")
-    files = sorted({f for folder in folders for f in folder.rglob("*.py")})
-    return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest()
 
 
 def _assign(call: OpCall, device: torch.device, options: Options) -> dict[str, str]:
@@ -109,7 +104,7 @@ def _rewrite(
     if flex.is_left(graph):
         return _rewrite(gm, inputs, options, expand_flex=False)
     plan.scene.sizes.install_guards()
-    result.rewritten = trace.module(gm, result.traced, graph, source_hash())
+    result.rewritten = module.of(gm, result.traced, graph, store.source_hash())
     result.fusions += dict.fromkeys(n.meta["fusion"] for n in graph.nodes if "fusion" in n.meta)
     result.kept = {id(nodes.value(n)) for n in graph.nodes if nodes.name(n) != "empty_strided"}
     return result

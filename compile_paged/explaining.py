@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from compile_paged import backend, compiler
+from compile_paged import building, compiler
 from compile_paged.compiler import Compilation
 from compile_paged.ir.spec import KINDS
 from compile_paged.options import Options, parse
-from compile_paged.report import breaks, findings, isolation
+from compile_paged.report import breaks, findings, isolation, notices
 from compile_paged.report.loops import function_of
 from compile_paged.report.records import Report, grouped
 from compile_paged.torch_compat import uncompiled
@@ -37,14 +37,14 @@ def collecting(fuses_whole: Callable[[], bool] = bool) -> Iterator[Report]:
         report.misses += news.report.misses
         report.graphs += 1
 
-    backend.listeners.append(add)
+    notices.listeners.append(add)
     try:
         yield report
         if all(stop.setting for stop in stops.values()) and stops and fuses_whole():
             for stop in stops.values():
                 stop.advice = stop.setting
     finally:
-        backend.listeners.remove(add)
+        notices.listeners.remove(add)
         for i, miss in enumerate(report.misses):
             if miss.source in stops and miss.reason.startswith("a graph break"):
                 report.misses[i] = dataclasses.replace(miss, advice=stops[miss.source].advice)
@@ -89,7 +89,7 @@ def explain(
         sandbox = isolation.Sandbox()
 
         def paged(gm: torch.fx.GraphModule, inputs: list[Any], **_: Any) -> Callable[..., Any]:
-            runner, done = backend.build(gm, inputs, settings, optimise=False)
+            runner, done = building.build(gm, inputs, settings, optimise=False)
             return sandbox.guard(runner, done.written_inputs())
 
         trial = functools.partial(_fuses_whole, fn, args, kwargs, dynamic, settings)

@@ -53,6 +53,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode as FunctionalTensorMode
 from torch._subclasses.functional_tensor import dispatch_functionalize as dispatch_functionalize
 from torch.fx import GraphModule, Node
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils import _pytree as pytree
@@ -63,6 +64,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis as PythonRefere
 
 tree_leaves = pytree.tree_leaves
 tree_map_only = pytree.tree_map_only
+LazyGraphModule = _LazyGraphModule
 DispatchKey = torch._C.DispatchKey
 check = torch._check
 set_grad_enabled = torch._C._set_grad_enabled
@@ -92,7 +94,6 @@ _ON_DEMAND = {
     "flex_attention": "torch._higher_order_ops.flex_attention:flex_attention",
     "flex_scores": "torch._higher_order_ops.flex_attention:_math_attention_inner",
     "get_cpp_compiler": "torch._inductor.cpp_builder:get_cpp_compiler",
-    "get_hash_for_files": "torch._inductor.custom_graph_pass:get_hash_for_files",
     "get_node_storage": "torch._inductor.fx_utils:get_node_storage",
     "register_lowering": "torch._inductor.lowering:register_lowering",
 }

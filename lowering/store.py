@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,15 @@ from pathlib import Path
 from filelock import FileLock
 
 from compile_paged.torch_compat import cache_dir
+
+
+@functools.cache
+def source_hash() -> str:
+    """Of all our Python, for the key of whatever it made."""
+    root = Path(__file__).parents[1]
+    folders = (root, root / "passes", root / "lowering")
+    files = sorted({f for folder in folders for f in folder.rglob("*.py")})
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files)).hexdigest()
 
 
 def built(key: object, suffix: str, build: Callable[[Path], object]) -> Path:

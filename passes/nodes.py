@@ -13,6 +13,7 @@ from torch.fx import Node
 from compile_paged.torch_compat import HigherOrderOperator, OpOverload, schema_of, tree_leaves
 
 T = TypeVar("T")
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "mv", "dot", "_scaled_mm"}
 GATHERS = {"index", "_unsafe_index", "index_select", "gather", "embedding", "take"}
 INDEXED = ("index_put", "_index_put_impl", "index_copy", "index_fill", "scatter")

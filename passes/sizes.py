@@ -20,7 +20,6 @@ from compile_paged.passes.decline import Decline
 from compile_paged.torch_compat import FloorDiv
 
 T = TypeVar("T")
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 _OPERATIONS: dict[str, Callable[..., Expr]] = {
     **{"Add": algebra.add, "Mul": algebra.mul, "Identity": lambda x: x},
@@ -84,7 +83,7 @@ class Sizes:
         example = nodes.value(node)
         if nodes.is_tensor(node) and example.layout == torch.strided:
             self._layouts.update(free_symbols(example))
-        if isinstance(example, SYMBOLIC):
+        if isinstance(example, nodes.SYMBOLIC):
             self._env, expr = example.node.shape_env, example.node.expr
             if expr.is_Symbol:
                 self.definition.setdefault(expr, node)

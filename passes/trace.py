@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -156,44 +153,3 @@ def trace(gm: GraphModule, inputs: Sequence[Any], expand_flex: bool = True) -> G
 def is_weight(x: Any) -> bool:
     """A frozen parameter with more than two axes may be a cache."""
     return isinstance(x, torch.nn.Parameter) and (x.requires_grad or x.ndim < 3)
-
-
-def module(
-    gm: GraphModule, constants: GraphModule | dict[str, Any], graph: Graph, salt: str
-) -> GraphModule:
-    """`graph` as a module that the next compiler takes for Dynamo's `gm`."""
-    for node in graph.find_nodes(op="call_function", target=ops.SDPA):
-        node.target = _SDPA
-    if needs_grad := any(node.meta.get("needs_grad") for node in graph.nodes):
-        gradients.exempt(graph)
-    if any(nodes.name(node) == "_local_scalar_dense" for node in graph.nodes):
-        # `narrow` reads a host tensor without `.item()`, so Dynamo never allowed such reads.
-        TracingContext.get().fake_mode.allow_scalar_outputs = True  # type: ignore[union-attr]
-    result = GraphModule(constants, graph)
-    for old, new in zip(*(g.find_nodes(op="placeholder") for g in (gm.graph, graph)), strict=True):
-        torch_compat.inherit_source(old, new)
-    torch_compat.inherit_notes(gm, result)
-    torch_compat.unregister_buffers(result)
-    result.meta["needs_grad"] = needs_grad
-    # AOTAutograd's cache key misses the values of constants.
-    result.paged_key = hashlib.sha256(f"{salt}{gm.code}".encode()).hexdigest()  # type: ignore[assignment]
-    return result
-
-
-@contextlib.contextmanager
-def modes(needs_grad: bool) -> Iterator[None]:
-    """A retraced graph holds its casts already, and has one grad mode throughout."""
-    with torch.set_grad_enabled(needs_grad), torch_compat.disable_autocast():
-        yield
-
-
-def without_autocast(run: Callable[..., Any], needs_grad: bool = False) -> Callable[..., Any]:
-    if not torch_compat.is_any_autocast_enabled() and torch.is_grad_enabled() == needs_grad:
-        return run
-
-    @functools.wraps(run, updated=())
-    def call(*args: Any) -> Any:
-        with modes(needs_grad):
-            return run(*args)
-
-    return call

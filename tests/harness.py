@@ -5,8 +5,7 @@ import copy
 import torch
 from torch.utils._pytree import tree_leaves
 
-from compile_paged import backend as paged
-from compile_paged import compiler
+from compile_paged import building, compiler
 from compile_paged.options import parse
 from compile_paged.report.records import Report
 
@@ -19,7 +18,7 @@ def fused(fn, *, target="auto", dynamic=None, fullgraph=False):
         done = compiler.rewrite(gm, inputs, options)
         report.matches += done.report.matches
         report.misses += done.report.misses
-        return paged.runner(gm, inputs, done, options, optimise=False)
+        return building.runner(gm, inputs, done, options, optimise=False)
 
     return torch.compile(fn, backend=backend, dynamic=dynamic, fullgraph=fullgraph), report
 

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from compile_paged import backend, functional, lowering
-from compile_paged.hpu import backend as gaudi
+from compile_paged import building, functional, hpu, lowering
 from compile_paged.hpu import graphs
 from compile_paged.lowering import fallible
 from compile_paged.lowering.hpu import bridge
@@ -164,7 +163,7 @@ def _compiled(
     function: Callable[..., Any], device: torch.device, target: str, report: Report
 ) -> Callable[..., Any]:
     """`report` grows as it compiles. Inductor is left out, as it would take most of the time."""
-    is_gaudi = gaudi.is_wanted(device, target)
+    is_gaudi = hpu.is_wanted(device, target)
     if is_gaudi and not bridge.absent() and bridge.is_lazy():
         return graphs.graphed(
             function, {"strict": True}, lambda done: report.matches.extend(done.matches)
@@ -172,7 +171,7 @@ def _compiled(
 
     def compile(gm: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         options = parse(None, {"target": target, "strict": True})
-        compiled, done = backend.build(gm, inputs, options, optimise=is_gaudi)
+        compiled, done = building.build(gm, inputs, options, optimise=is_gaudi)
         report.matches.extend(done.report.matches)
         return compiled
 

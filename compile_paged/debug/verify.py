@@ -17,7 +17,7 @@ from torch.fx import Interpreter, Node
 
 from compile_paged import ops
 from compile_paged.compiler import Compilation
-from compile_paged.passes import memory, nodes, trace
+from compile_paged.passes import memory, module, nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion, Result
 from compile_paged.report.flow import Sweep
@@ -60,7 +60,7 @@ def runner(done: Compilation) -> Callable[..., Any]:
         _Original(done, record).run(*shadows)
         return result
 
-    return trace.without_autocast(run, done.needs_grad)
+    return module.without_autocast(run, done.needs_grad)
 
 
 def _bytes(tensor: Tensor) -> Tensor:

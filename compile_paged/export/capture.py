@@ -20,7 +20,7 @@ from compile_paged import compiler
 from compile_paged.export import importer
 from compile_paged.export.sizes import formula
 from compile_paged.options import Options, parse
-from compile_paged.passes import trace
+from compile_paged.passes import module
 from compile_paged.report import notices
 from compile_paged.report.records import NotFusedError, Report
 from compile_paged.torch_compat import (
@@ -179,6 +179,6 @@ def capture(
             from compile_paged.debug import publish
 
             publish.publish(done, options.dump_dir, importer.dump)
-        graph = done.rewritten or trace.module(gm, done.traced, done.traced.graph, "")
+        graph = done.rewritten or module.of(gm, done.traced, done.traced.graph, "")
     guards = [guard.expr.xreplace(same) for guard in env.guards[given:]]
     return Captured(graph, state, places, guards, done.written_inputs(), structures[0], done.report)

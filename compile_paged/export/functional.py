@@ -16,7 +16,7 @@ from compile_paged.export import expansion
 from compile_paged.ir import codec
 from compile_paged.lowering.aten import memory, steps
 from compile_paged.lowering.aten.grid import Grid
-from compile_paged.passes import nodes, trace
+from compile_paged.passes import module, nodes
 from compile_paged.passes.memory import Memory
 from compile_paged.torch_compat import (
     FunctionalTensorMode,
@@ -107,7 +107,7 @@ def functional(
     examples = [nodes.value(inputs[i]) for i in kept]
     mode = detect_fake_mode([nodes.value(x) for x in inputs])
     assert mode is not None
-    with trace.modes(needs_grad=False), mode, enable_python_dispatcher():
+    with module.modes(needs_grad=False), mode, enable_python_dispatcher():
         pure = dispatch_functionalize(run, FunctionalTensorMode())
         result: GraphModule = make_fx(pure, decomposition_table=dict(decompositions))(*examples)
         if expand:

@@ -8,21 +8,37 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compile_paged import ops
+from compile_paged import hpu, lowering, ops
 from compile_paged.handover import inductor
-from compile_paged.hpu import backend as gaudi
 from compile_paged.lowering import fallible
 from compile_paged.options import Options
-from compile_paged.passes import aliasing, trace
+from compile_paged.passes import aliasing, module
+from compile_paged.report import notices
 from compile_paged.torch_compat import RestartAnalysis
 
 Runner = Callable[..., Any]
 
 
+def can_optimise(inputs: Sequence[Any], options: Options) -> bool:
+    """Whether there is a next compiler. Raises if the options cannot be met."""
+    device = ops.device_of(inputs)
+    lowering.resolve(options.target, device)
+    if hpu.is_wanted(device, options.target):
+        from compile_paged.hpu import backend as gaudi  # slow to import
+
+        gaudi.check()
+    if device.type == "cpu" and (reason := lowering.target("cpu").unavailable(device)):
+        notices.warn(f"{reason}, so backend 'paged' runs its reference kernels, which are slow")
+        return False
+    return device.type != "meta"
+
+
 def _compiled(
     gm: GraphModule, inputs: Sequence[Any], options: Options, rewritten: bool
 ) -> Runner | None:
-    if gaudi.is_wanted(ops.device_of(inputs), options.target):
+    if hpu.is_wanted(ops.device_of(inputs), options.target):
+        from compile_paged.hpu import backend as gaudi
+
         return gaudi.runner(gm, inputs, rewritten)
     compile = inductor.compile_rewritten if rewritten else inductor.compile_original
     return compile(gm, inputs, options.inductor)
@@ -48,10 +64,10 @@ def runner(
 ) -> Runner:
     """Runs `rewritten`, or else `gm`, and does so op by op without `optimise`."""
     guard, graph, run = aliasing.Guard(gm, inputs, written), rewritten or gm, None
-    op_by_op = graph.forward
+    op_by_op: Runner = lambda *args: graph.forward(*args)  # noqa: E731  (made on first use)
     if rewritten:
         op_by_op = _counting(written, op_by_op)
-        op_by_op = trace.without_autocast(op_by_op, rewritten.meta["needs_grad"])
+        op_by_op = module.without_autocast(op_by_op, rewritten.meta["needs_grad"])
     if guard.traced.absolute:  # AOTAutograd builds these in, but its cache key misses them
         graph.paged_placement = repr(guard.traced)  # type: ignore[assignment]
     try:

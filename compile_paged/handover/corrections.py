@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from compile_paged import torch_compat
+from compile_paged.lowering import store
 from compile_paged.passes import nodes
 from compile_paged.torch_compat import (
     CustomGraphPass,
@@ -19,7 +20,6 @@ from compile_paged.torch_compat import (
     OpOverload,
     V,
     fallback_handler,
-    get_hash_for_files,
     get_node_storage,
 )
 
@@ -46,8 +46,9 @@ class Reinplacing(CustomGraphPass):
             _keep_copies(graph, final)
 
     def uuid(self) -> Any:
+        """Our lowerings shape the generated code, and only this puts them in Inductor's key."""
         theirs = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self.others]
-        return None if None in theirs else (get_hash_for_files((__file__,)), *theirs)
+        return None if None in theirs else (store.source_hash(), *theirs)
 
 
 def _keep_copies(graph: Graph, final: dict[Node, Node]) -> None:

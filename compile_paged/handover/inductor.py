@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
-from compile_paged import compiler, ops
+from compile_paged import ops
 from compile_paged.handover import corrections
-from compile_paged.passes import trace
+from compile_paged.passes import module
 from compile_paged.torch_compat import (
     FallbackKernel,
     InductorError,
@@ -76,10 +75,7 @@ def compile_original(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, 
 
 
 def compile_rewritten(gm: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Runner:
-    # The lowerings above shape the generated code, and Inductor's cache key knows nothing of them.
-    tag = torch.compiler.config.cache_key_tag + compiler.source_hash()
-    keyed = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
-    with trace.modes(gm.meta["needs_grad"]), keyed:
+    with module.modes(gm.meta["needs_grad"]):
         # Reordering would move a read below a write, and pay for it with a copy of the cache.
         compiled = compile_original(gm, inputs, patches | {"reorder_for_locality": False})
-    return trace.without_autocast(compiled, gm.meta["needs_grad"])
+    return module.without_autocast(compiled, gm.meta["needs_grad"])

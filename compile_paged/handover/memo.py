@@ -14,20 +14,22 @@ import operator
 import pickle
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from compile_paged import compiler, lowering, ops, torch_compat
-from compile_paged.compiler import Compilation
+from compile_paged import lowering, ops, torch_compat
 from compile_paged.lowering import store
 from compile_paged.options import Options
-from compile_paged.passes import aliasing, trace
-from compile_paged.passes.sizes import SYMBOLIC
+from compile_paged.passes import aliasing, module
+from compile_paged.passes.nodes import SYMBOLIC
 from compile_paged.report import notices
 from compile_paged.torch_compat import FakeTensor, OpOverload, TracingContext
+
+if TYPE_CHECKING:
+    from compile_paged.compiler import Compilation
 
 FEWEST_NODES = 64  # a smaller graph is rewritten in a few tenths of a second
 _OPAQUE = re.compile(r"torch\.ops\.(?!aten\.|prims\.|_c10d)|self\.")  # the code shows only a name
@@ -81,7 +83,7 @@ class Memo:
         self._guarded = len(self._sizes.guards)
         storages: dict[int, int] = {}
         facts = (
-            compiler.source_hash(),
+            store.source_hash(),
             torch_compat.global_state(),
             torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             lowering.resolve(options.target, device),
@@ -134,7 +136,7 @@ class Memo:
             op, target, args, kwargs, name, lines = source.load()
             source.nodes[name] = node = graph.create_node(op, target, args, kwargs, name)
             node.stack_trace = lines
-        return trace.module(self._gm, constants, graph, compiler.source_hash())
+        return module.of(self._gm, constants, graph, store.source_hash())
 
     def keep(self, done: Compilation) -> None:
         """Call it before the next compiler, which adds guards of its own."""
@@ -149,7 +151,7 @@ class Memo:
         guards = [guard.expr for guard in self._sizes.guards[self._guarded :]]
         sink = _Pickler(data := io.BytesIO())
         try:
-            sink.dump((guards, done.changed(), notices.warnings_of(done), len(nodes)))
+            sink.dump((guards, done.changed(), done.warnings, len(nodes)))
             sink.dump(constants)
             for n in nodes:
                 sink.dump((n.op, n.target, n.args, n.kwargs, n.name, n.stack_trace))

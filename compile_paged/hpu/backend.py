@@ -13,13 +13,9 @@ from compile_paged.lowering.hpu import bridge
 from compile_paged.torch_compat import lookup_backend
 
 
-def is_wanted(device: torch.device, target: str) -> bool:
-    return device.type == "hpu" or target == "hpu"
-
-
-def check(device: torch.device, target: str) -> None:
+def check() -> None:
     """Raise if the bridge is in the mode that excludes `torch.compile`."""
-    if is_wanted(device, target) and not bridge.absent():
+    if not bridge.absent():
         bridge.require_mode(lazy=False)
 
 

@@ -18,7 +18,7 @@ from compile_paged.hpu.buckets import Values
 from compile_paged.lowering import hpu
 from compile_paged.lowering.aten import memory
 from compile_paged.lowering.aten.grid import Grid
-from compile_paged.passes import nodes, trace
+from compile_paged.passes import module, nodes
 from compile_paged.torch_compat import make_fx_on_fakes, unregister_buffers
 
 Compile = Callable[[GraphModule, list[Tensor]], Callable[..., Any]]
@@ -121,7 +121,7 @@ class Recipes:
         return torch.cat([contents, contents.new_zeros(length - len(contents))])
 
     def __call__(self, *args: Any) -> Any:
-        with trace.modes(needs_grad=False):
+        with module.modes(needs_grad=False):
             values = self._bind(args)
             lengths = {count: count(args, values) for count in self._distinct_counts}
             rounded = values | {s: buckets.bucket(values[s]) for s in self._widths}

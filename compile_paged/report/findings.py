@@ -15,10 +15,10 @@ from compile_paged.lowering import fallible
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import source_of
 from compile_paged.passes.fusion import Fusion
-from compile_paged.report import breaks, misses
+from compile_paged.report import breaks, misses, notices
 from compile_paged.report.names import Names, bytes_of, is_view
 from compile_paged.report.outcome import Outcome
-from compile_paged.report.records import Match, Report, grouped, place
+from compile_paged.report.records import Match, Report, grouped, place, short
 from compile_paged.report.words import Words
 from compile_paged.torch_compat import tree_leaves
 
@@ -49,6 +49,20 @@ def on_reference(done: Outcome, fusion: Fusion) -> str:
     declined = lowering.choose(steps[0], done.target, device)[1]
     reasons = (_unavailable(done, device) | declined).items()
     return "; ".join(f"{name}: {why}" for name, why in reasons) or f"no target is for {device.type}"
+
+
+def warnings_of(done: Outcome) -> list[str]:
+    """These name no size or count, so that a function's recompiles give the same lines."""
+    missed = [m for m in misses.worded(done.refusals) if "the backend failed" not in m.reason]
+    lines = [notices.of_misses(missed)] if missed else []
+    for fusion in done.fusions:
+        if why := on_reference(done, fusion):
+            lines.append(
+                f"backend 'paged' runs {fusion.kind} at {short(source_of(fusion.anchor))} op by op "
+                f"on its slow 'reference' target ({why}); compile_paged.explain lists every such op"
+            )
+            break
+    return lines
 
 
 def _unavailable(done: Outcome, device: torch.device) -> dict[str, str]:

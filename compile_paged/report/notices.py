@@ -5,14 +5,14 @@ from __future__ import annotations
 import logging
 import os
 import warnings
+from collections.abc import Callable
+from typing import Any
 
-from compile_paged.passes.decline import source_of
-from compile_paged.report import findings, misses
-from compile_paged.report.outcome import Outcome
 from compile_paged.report.records import Miss, short
 from compile_paged.torch_compat import current_compiler, trace_log
 
 log = logging.getLogger("compile_paged")
+listeners: list[Callable[[Any], None]] = []  # told of each `Compilation` and `Break`
 _LEFT = "backend 'paged' left"
 _warned: set[object] = set()
 
@@ -25,20 +25,6 @@ def of_misses(missed: list[Miss]) -> str:
         f"{_LEFT} {what} unfused at {short(first.source)}"
         f"{why * ('no_grad' in first.advice)}; compile_paged.explain gives reasons and advice"
     )
-
-
-def warnings_of(done: Outcome) -> list[str]:
-    """These name no size or count, so that a function's recompiles give the same lines."""
-    missed = [m for m in misses.worded(done.refusals) if "the backend failed" not in m.reason]
-    lines = [of_misses(missed)] if missed else []
-    for fusion in done.fusions:
-        if why := findings.on_reference(done, fusion):
-            lines.append(
-                f"backend 'paged' runs {fusion.kind} at {short(source_of(fusion.anchor))} op by op "
-                f"on its slow 'reference' target ({why}); compile_paged.explain lists every such op"
-            )
-            break
-    return lines
 
 
 def warn(line: str) -> None:

@@ -11,7 +11,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.memory import Memory
-from compile_paged.passes.sizes import SYMBOLIC
+from compile_paged.passes.nodes import SYMBOLIC
 from compile_paged.torch_compat import PythonReferenceAnalysis, sympy_interp
 
 _COUNTS = ("index", "nonzero", "masked_select")  # ops whose size is a count of true points

@@ -1,6 +1,8 @@
 """Rewritten graphs on disk. `torch.compiler.reset()` stands for a new process."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -120,3 +122,16 @@ def test_views_that_overlap_otherwise_have_entries_of_their_own(rewrites, no_ind
         )
         torch.testing.assert_close((got, pools[0]), (want, pools[1]), rtol=2e-4, atol=2e-4)
     assert len(rewrites) == 3
+
+
+def test_a_warm_start_does_not_load_the_passes():
+    code = (
+        "import sys, compile_paged.handover.memo; print(*sys.modules); "
+        "from compile_paged import *; print(explain.__name__)"
+    )
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    *loaded, last = run.stdout.split()
+    assert last == "explain" and "compile_paged.backend" in loaded
+    assert not [
+        x for x in loaded if x.startswith(("compile_paged.passes.lift", "compile_paged.compiler"))
+    ]

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 
-from compile_paged.compiler import source_hash
+from compile_paged.lowering.store import source_hash
 
 from . import SIBLINGS, compose, launches
 from .oracle import Verdict, judge

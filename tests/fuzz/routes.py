@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from compile_paged import Report, backend, compiler, ops
+from compile_paged import Report, building, compiler, ops
 from compile_paged.options import Options
 from compile_paged.passes import trace
 from compile_paged.passes.normalise import normalise
@@ -93,7 +93,7 @@ def with_inductor(fn, *, target, **shapes):
     report, options = Report(), Options(target)
 
     def record(gm, inputs):
-        run, done = backend.build(gm, inputs, options)
+        run, done = building.build(gm, inputs, options)
         report.matches += done.report.matches
         report.misses += done.report.misses
         return run
