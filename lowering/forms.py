@@ -20,16 +20,12 @@ P = TypeVar("P")
 T = TypeVar("T", bound=spec.Tiled)
 
 
-def substituted(step: P, mapping: Mapping[Expr, Expr]) -> P:
-    return spec.map_expressions(step, scalar.transform(mapping.get))
-
-
 def at(part: P, variable: Expr, point: int) -> P:
     """A step or a nest at one point of one of its variables."""
     fields = {k: getattr(part, k) for k in ("batch", "rows") if hasattr(part, k)}
     others = {k: tuple(v for v in vs if v is not variable) for k, vs in fields.items()}
     part = dataclasses.replace(part, **others)  # type: ignore[type-var]
-    return substituted(part, {variable: const(point)})
+    return spec.substituted(part, {variable: const(point)})
 
 
 def turns(step: spec.Scatter, size: Callable[[Expr], int]) -> Iterator[tuple[spec.Nest, ...]]:
@@ -68,13 +64,13 @@ def without_runs(step: T) -> T:
     token, named = step.runs.token, {spec.RUN_VALUE: step.runs.value}
     rows = tuple(v for v in step.rows if v is not token)
     step = dataclasses.replace(step, batch=(token, *step.batch), rows=rows, runs=None)
-    return substituted(step, named)
+    return spec.substituted(step, named)
 
 
 def as_indexer(step: spec.Matmul) -> spec.Indexer:
     """For a target with no kernel of its own: one head's product is an indexer's logit."""
     product = spec.dot_slot(0)
-    fields = vars(substituted(step, {product: spec.LOGIT}))
+    fields = vars(spec.substituted(step, {product: spec.LOGIT}))
     return spec.Indexer(
         **fields, head=var("h", ONE), term=product, logit=spec.HEAD_SUM, fill=scalar.F0, rank=None
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -59,13 +59,11 @@ def scratch(
     return buffer(Scratch(label, owner, array), dtype), address
 
 
-def substituted(part: T, values: Mapping[Expr, Expr]) -> T:
-    return spec.map_expressions(part, scalar.transform(values.get))
-
-
 def named(part: T, rows: Sequence[Expr], columns: Sequence[Expr]) -> T:
     """With its axes named for their roles, so that equal computations have equal specs."""
-    return substituted(part, digits.rename(rows, Axis.ROW) | digits.rename(columns, Axis.COLUMN))
+    return spec.substituted(
+        part, digits.rename(rows, Axis.ROW) | digits.rename(columns, Axis.COLUMN)
+    )
 
 
 @dataclass(eq=False)

@@ -7,12 +7,13 @@ that is used (valid, and for a key, live); no memory may be touched through it e
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import torch
 
+from compile_paged.ir import scalar
 from compile_paged.ir.expr import INT, TRUE, Expr, slot
 
 KINDS = ("attention", "indexer", "cache_write", "block_copy", "cache_gather", "mla_expand")
@@ -238,3 +239,7 @@ def map_expressions(spec: T, f: Callable[[Expr], Expr]) -> T:
         return x
 
     return visit(spec)  # type: ignore[no-any-return]
+
+
+def substituted(spec: T, values: Mapping[Expr, Expr]) -> T:
+    return map_expressions(spec, scalar.transform(values.get))

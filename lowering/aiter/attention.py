@@ -89,7 +89,7 @@ def _finish(
     assert step.feature is not None
     rows, mixed = (*step.batch, *step.rows), out[(*at, step.feature)]
     slots = {spec.PEAK: scalar.F0, spec.sum_slot(0): scalar.F1, spec.MIXED: mixed}
-    outputs = spec.map_expressions(step.outputs, scalar.transform(slots.get))
+    outputs = spec.substituted(step.outputs, slots)
     each = var("each", step.feature.extent)
     largest = scalar.reduce("max", each, scalar.floating(Op.ABS, out[(*at, each)]))
     is_right = scalar.all_of(is_standard, scalar.compare(Op.LT, largest, const(math.inf)))

@@ -217,7 +217,7 @@ def _in_chunks(
     within = algebra.add(algebra.mod(first, total) if groups else first, request)
     for axes, number in ((groups, algebra.div(first, total)), (outer, within)):
         points.update(zip(axes, algebra.unflatten(number, [v.extent for v in axes]), strict=True))
-    return forms.substituted(dataclasses.replace(step, batch=(request,), rows=inner), points)
+    return spec.substituted(dataclasses.replace(step, batch=(request,), rows=inner), points)
 
 
 def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_decode: bool) -> None:
@@ -247,4 +247,4 @@ def _finish(plan: Plan, step: spec.Indexer, staged: _Logits, is_decode: bool) ->
 
         column = algebra.index(columns[row, step.rank], key.extent, wraps=False)
         slots = {spec.LOGIT: logits[row, column], spec.COLUMN: column}
-    plan.scatter(nest(rows, *forms.substituted(step.outputs, slots)))
+    plan.scatter(nest(rows, *spec.substituted(step.outputs, slots)))

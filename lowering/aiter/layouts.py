@@ -155,7 +155,7 @@ def stage_requests(
     )
     plan.scatter(
         nest(variables, lengths.store([request], length)),
-        *forms.substituted(entries, {paging.block: block}),
+        *spec.substituted(entries, {paging.block: block}),
     )
     assumed = algebra.add(lengths[request], token, algebra.sub(1, after))
     is_standard = scalar.all_of(

@@ -20,7 +20,7 @@ def specialised(step: T, sizes: Sequence[Any] | Mapping[int, int]) -> T:
     """With constants for the sizes that are plain ints, so that addresses fold."""
     slots = find(Op.SIZE, *spec.expressions(step))
     known = {e: const(sizes[e.attr[0]]) for e in slots if isinstance(sizes[e.attr[0]], int)}
-    return forms.substituted(step, known)
+    return spec.substituted(step, known)
 
 
 def run(step: spec.Step, grid: Grid, workspace: int, attend: Attend = attention.dense) -> None:

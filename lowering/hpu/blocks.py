@@ -88,7 +88,7 @@ def attend(step: spec.Attention, blocks: BlockList, grid: Grid, capacity: int | 
         given[v], owner = owner % grid.size(v.extent), owner // grid.size(v.extent)
     rows = listed.given(given).only(is_listed).over(*blocks.others).only(step.valid)
     key = algebra.add(algebra.mul(block, blocks.size), offset)
-    parts = attention.statistics(forms.substituted(step, {step.key: key}), rows, offset)
+    parts = attention.statistics(spec.substituted(step, {step.key: key}), rows, offset)
     shape = grid.shape(rows.axes)
     parts = {slot: x.expand(*shape, *x.shape[len(shape) :]) for slot, x in parts.items()}
 

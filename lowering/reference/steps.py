@@ -26,7 +26,7 @@ def run(
         return
     elif isinstance(step, spec.Attention):
         if grid.is_empty([step.key]):  # one key, which is not live
-            step = forms.substituted(step, {step.key: var(step.key.attr, ONE)})
+            step = spec.substituted(step, {step.key: var(step.key.attr, ONE)})
         attend(step, grid)
     else:
         _indexer(forms.as_indexer(step) if isinstance(step, spec.Matmul) else step, grid, workspace)
@@ -69,7 +69,7 @@ def _indexer(step: spec.Indexer, grid: Grid, workspace: int) -> None:
     pool, join = (torch.sum, torch.add) if step.pool == "sum" else (torch.amax, torch.maximum)
     total = None
     for axis, head in _head_groups(step, grid, workspace):
-        group, heads = forms.substituted(step, {step.head: head}), keys.over(axis)
+        group, heads = spec.substituted(step, {step.head: head}), keys.over(axis)
         heads = heads.given(attention.dots(group, heads.over))
         part = pool(heads.spread(heads(group.term), axis), -1)
         total = part if total is None else join(total, part)

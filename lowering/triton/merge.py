@@ -11,8 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from compile_paged.ir.expr import FLOAT
-from compile_paged.ir.spec import MIXED, PEAK, Attention, sum_slot
-from compile_paged.lowering.forms import substituted
+from compile_paged.ir.spec import MIXED, PEAK, Attention, substituted, sum_slot
 from compile_paged.lowering.ranges import power_of_two
 from compile_paged.lowering.triton import prefixes, printer, products, tiles, tuning
 from compile_paged.lowering.triton.binaries import Binary

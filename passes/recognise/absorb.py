@@ -18,7 +18,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Dot, Matmul, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scene, scratch, substituted
+from compile_paged.passes.fusion import Scene, scratch
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Lifter
 from compile_paged.passes.recognise import tiles
@@ -54,7 +54,7 @@ def _product(dot: Dot, column: Expr, store: Store) -> Matmul:
     )
     axes = [v for v in digits.variables(store.address) if v is not column]
     names = {column: key, dot.axis: var("d0", dot.axis.extent)}
-    return tiles.arrange(substituted(step, names), axes)
+    return tiles.arrange(spec.substituted(step, names), axes)
 
 
 class Products(tiles.Products):

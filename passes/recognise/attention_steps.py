@@ -26,7 +26,7 @@ from compile_paged.ir.expr import (
 from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F0, F1, floating
 from compile_paged.ir.spec import PEAK, Attention, Dot, Nest, Scatter, Store
-from compile_paged.passes.fusion import named, scratch, substituted
+from compile_paged.passes.fusion import named, scratch
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.recognise import masks, tiles
 from compile_paged.passes.recognise.softmax import HAS_MASS, simplify
@@ -65,7 +65,7 @@ def steps(draft: Draft) -> tuple[Attention | Scatter, ...]:
     # A gate that is the mask itself keeps a key in just those rows that have any mass.
     alike = {slot: HAS_MASS for gate, slot in draft.gates.items() if _is_same(gate, unmasked)}
     before, kept = _any_key(draft, () if dead.finite else alike)
-    draft.outputs = substituted(_simplified(written, rounds=False), kept | alike)
+    draft.outputs = spec.substituted(_simplified(written, rounds=False), kept | alike)
     live = scalar.all_of(unmasked, _normalising_gate(draft))
     core = masks.assume(draft.core, scalar.conjuncts(live))
     core = core if draft.keeps_roundings else factors.without_roundings(core, draft.slots)
@@ -78,7 +78,7 @@ def steps(draft: Draft) -> tuple[Attention | Scatter, ...]:
     peaks, row = scratch("peaks", draft.root, draft.axes, FLOAT)
     first = _step(draft, core, live, (*draft.outputs, Store(peaks, FLOAT, row, PEAK)))
     doubtful = scalar.compare(Op.LE, load(peaks, row, FLOAT), const(masks.MARGIN))
-    outputs = substituted(_simplified(written, rounds=True), kept)
+    outputs = spec.substituted(_simplified(written, rounds=True), kept)
     return *before, first, _step(draft, draft.core, TRUE, outputs, doubtful)
 
 

@@ -13,7 +13,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Expand, Product
 from compile_paged.passes import memory, nodes
 from compile_paged.passes.decline import Unrelated
-from compile_paged.passes.fusion import Fusion, Result, Scene, named, substituted
+from compile_paged.passes.fusion import Fusion, Result, Scene, named
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.recognise import survivors
@@ -133,5 +133,5 @@ def _hoisted(step: Expand) -> Expand:
     """Apply the rows' scale to the product, not to each of its terms."""
     inner, scales = factors.hoist([step.row], [step.axis])
     scaled = factors.product([spec.dot_slot(0), *scales])
-    products = substituted(step.products, {spec.dot_slot(0): scaled})
+    products = spec.substituted(step.products, {spec.dot_slot(0): scaled})
     return dataclasses.replace(step, row=factors.product(inner), products=products)

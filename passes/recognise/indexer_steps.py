@@ -16,7 +16,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.scalar import F1, NEG_INF, floating
 from compile_paged.ir.spec import HEAD_SUM, LOGIT, Attention, Dot, Indexer, Nest, Scatter, Store
 from compile_paged.passes.decline import Decline
-from compile_paged.passes.fusion import Scene, named, scratch, substituted
+from compile_paged.passes.fusion import Scene, named, scratch
 from compile_paged.passes.lift import factors
 from compile_paged.passes.recognise import masks, tiles
 
@@ -90,7 +90,7 @@ def _indexer(draft: Draft, rank: Expr | None, outputs: tuple[Store, ...]) -> Ind
         rank=rank,
         pool=draft.pool,
     )
-    return tiles.arrange(substituted(step, _joined(draft.heads, head)), draft.axes)
+    return tiles.arrange(spec.substituted(step, _joined(draft.heads, head)), draft.axes)
 
 
 def _exponential(draft: Draft) -> tuple[Expr, Expr] | None:

@@ -7,8 +7,7 @@ import dataclasses
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FALSE, TRUE, Expr, find, load, var
 from compile_paged.ir.operations import Op
-from compile_paged.ir.spec import Store
-from compile_paged.passes.fusion import substituted
+from compile_paged.ir.spec import Store, substituted
 
 
 def as_mask(axes: list[Expr], store: Store, valid: Expr) -> tuple[list[Expr], Store, Expr]:

@@ -15,7 +15,7 @@ from compile_paged.ir.operations import Op
 from compile_paged.ir.spec import Nest, Scatter, Store
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
-from compile_paged.passes.fusion import Fusion, Result, Scene, named, substituted
+from compile_paged.passes.fusion import Fusion, Result, Scene, named
 from compile_paged.passes.lift import digits, gathers
 from compile_paged.passes.lift.lifter import Call, Index, Lifter, refs
 from compile_paged.passes.lift.views import replaced
@@ -213,7 +213,7 @@ def _unfiltered(
             "the slots and the values are filtered by different masks", advice="use one mask"
         )
     points = {p: chosen.points[p.attr.dim] for p in picks}
-    store = substituted(store, points)
+    store = spec.substituted(store, points)
     if j in store.address.free | store.value.free or find(Op.CLOSED, chosen.mask):
         raise Decline(
             "only one of the slots and the values is filtered by the mask",

@@ -16,7 +16,7 @@ from compile_paged.ir.spec import Dot, Runs
 from compile_paged.passes import nodes
 from compile_paged.passes.decline import Decline, Unrelated
 from compile_paged.passes.effects import Effect
-from compile_paged.passes.fusion import Scene, substituted
+from compile_paged.passes.fusion import Scene
 from compile_paged.passes.lift import digits, factors
 from compile_paged.passes.lift.lifter import Index, Lifter, refs
 from compile_paged.passes.lift.views import PERMUTES, RESHAPES
@@ -297,4 +297,4 @@ def arrange(step: T, axes: Sequence[Expr], zeroed: Sequence[Expr] = ()) -> T:
         rows.insert(0, runs.token)
     rows.sort(key=lambda v: v not in step.lo.free | step.hi.free)
     step = dataclasses.replace(step, batch=tuple(batch), rows=tuple(rows), runs=runs)
-    return substituted(step, digits.rename(batch, Axis.BATCH) | digits.rename(rows, Axis.ROW))
+    return spec.substituted(step, digits.rename(batch, Axis.BATCH) | digits.rename(rows, Axis.ROW))

@@ -14,7 +14,7 @@ from compile_paged.ir.expr import Expr, buffer, find, size
 from compile_paged.ir.operations import Op
 from compile_paged.ir.saturate import saturated
 from compile_paged.ir.spec import Array, Program, Scatter, Step, Store
-from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch, substituted
+from compile_paged.passes.fusion import Fusion, Result, Scene, Scratch
 from compile_paged.passes.memory import Ref
 from compile_paged.passes.rewrite.batching import parameter
 
@@ -101,7 +101,7 @@ def _finish(scene: Scene, call: OpCall) -> None:
     used = find(Op.SIZE, *spec.expressions(call.steps))
     slots = {e: size(i, *e.attr[1:]) for i, e in enumerate(used)}
     call.program = Program(
-        substituted(call.steps, slots),
+        spec.substituted(call.steps, slots),
         tuple(map(in_arguments, used)),
         spec.map_expressions(tuple(map(array, call.results)), in_arguments),
         spec.map_expressions(tuple(map(array, call.scratch)), in_arguments),

@@ -14,8 +14,8 @@ import torch
 from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import FLOAT, INT, ONE, TRUE, ZERO, Axis, Expr, buffer, const, load, var
 from compile_paged.ir.operations import Op
-from compile_paged.ir.spec import COLUMN, LOGIT, Array, Indexer, Nest, Store
-from compile_paged.passes.fusion import Scratch, substituted
+from compile_paged.ir.spec import COLUMN, LOGIT, Array, Indexer, Nest, Store, substituted
+from compile_paged.passes.fusion import Scratch
 
 LEAST = const(torch.finfo(FLOAT).min)  # real keys score at least this, to rank above the padding
 
