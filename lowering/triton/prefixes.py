@@ -16,7 +16,7 @@ from compile_paged.ir import algebra, scalar
 from compile_paged.ir.expr import BOOL, ONE, TRUE, ZERO, Expr, buffer, const, find, load, var
 from compile_paged.ir.operations import Op
 from compile_paged.ir.saturate import without_overflow
-from compile_paged.ir.spec import Attention, map_expressions
+from compile_paged.ir.spec import Attention, substituted
 from compile_paged.lowering.triton import printer
 from compile_paged.lowering.triton.device import prefixes as device
 from compile_paged.lowering.triton.printer import integer, value
@@ -41,7 +41,7 @@ class Sharing:
         rows = _digits(own, step.rows)
         read = scalar.transform((self._seated(_READER) | rows).get)
         mapping = self._seated(seat) | rows | {self.entry: read(self.entry)}
-        moved = map_expressions(step, scalar.transform(mapping.get))
+        moved = substituted(step, mapping)
         return replace(moved, batch=step.batch, rows=(row,), lo=read(step.lo), hi=read(step.hi))
 
     def record(self, scope: Scope) -> Value:
@@ -117,7 +117,7 @@ def search(source: Source, step: Attention, shared: Sharing, rate: float) -> Non
         scope = Scope(source)
         counts = scalar.count(shared.requests), shared.group, _page(shared.entry, step.key)
         parts = [source.closure("length"), source.closure("entry"), source.pointer(WORK, I32)]
-        parts += [integer(scope, n).text for n in counts]
+        parts += [integer(scope, n).text for n in (*counts, step.key.extent)]
         source.emit(f"bundled = search({', '.join(parts)}, RATE={rate})")
     source.emit(f"""
         tl.store({source.region("bundled", I32)}, bundled.to(tl.int32), tl.program_id(0) == 0)

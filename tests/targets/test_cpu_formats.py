@@ -94,6 +94,42 @@ def test_packed_format(seed):
     torch.testing.assert_close(got, call.run(step, reference)[-1], atol=tolerance, rtol=tolerance)
 
 
+def field_arithmetic(code, wide):
+    """Integers of a key's element, at which the vector printer chooses another spelling."""
+    sums = A.add(A.mul(code, 3), -7)
+    return [
+        *(A.mod(sums, n) for n in (4, 6, 2**32)),
+        *(A.div(x, const(n)) for x in (sums, wide) for n in (4, 6, 2**31, 2**40)),
+        *(S.bitwise(op, sums, A.mod(code, n)) for op in ("shl", "shr") for n in (4, 40)),
+        *(S.cast(x, dtype) for x in (sums, wide) for dtype in (torch.uint8, torch.int32)),
+        *(S.where(S.compare("lt", x, const(5)), code, sums) for x in (sums, wide)),
+        S.where(S.compare("ne", code, const(3)), A.minimum(sums, 9), A.maximum(sums, 9)),
+        S.bitwise("bitxor", sums, S.bitwise("bitor", code, const(9))),
+    ]
+
+
+@pytest.mark.parametrize("word", [torch.uint8, torch.int16])
+def test_arithmetic_on_the_fields_of_a_row(word):
+    """A request sees one key, so its result is that key's value."""
+    call = Call()
+    b, g, n, d = fixed("b", 9), fixed("g", 1), fixed("n", 9), fixed("d", 16)
+    stored = torch.randint(256, (9, 16 * word.itemsize), dtype=torch.uint8).view(word)
+    code, q = call.load(stored, n, d), call.load(torch.zeros(16), d)
+    values = [S.cast(x, F32) for x in field_arithmetic(code, A.mul(code, 2**29 + 1))]
+    weights = torch.randn(len(values)).tolist()
+    value = S.F0
+    for x, weight in zip(values, weights, strict=True):
+        value = S.floating("add", value, times(S.floating("tanh", times(x, 0.01)), weight))
+        value = S.floating("add", value, times(x, weight * 2.0**-40))
+    step = spec.Attention(
+        batch=(b,), rows=(g,), key=n, dots=(spec.Dot(d, q, S.cast(code, F32)),), operands=F32,
+        lo=b, hi=A.add(b, 1), score=spec.dot_slot(0), sums=(), weight=S.F1, feature=d, value=value,
+        probabilities=F32, outputs=(call.store(torch.zeros(9, 1, 16), (b, g, d), spec.MIXED, d),),
+    )  # fmt: skip
+    want = call.run(step, reference)[-1]
+    torch.testing.assert_close(call.run(step)[-1], want, atol=1e-4, rtol=1e-5)
+
+
 def test_an_infinite_value_stays_infinite_in_an_odd_number_of_keys():
     call, step = packed_attention(1)
     values = torch.ones(KEYS, step.feature.extent.attr)
