@@ -185,7 +185,7 @@ ATTENTIONS = {
     "sums for each feature": lambda s, d, v: (
         (e := masked(s, d).exp()) @ v / (e[..., None] * v.abs()[:, :, None]).sum(-2)
     ),
-    "the place of the peak": lambda s, d, v: (x := masked(s, d)).softmax(-1) @ v + x.max(-1, True)[1],
+    "the peak's place": lambda s, d, v: (x := masked(s, d)).softmax(-1) @ v + x.max(-1, True)[1],
     "keys that are sorted": lambda s, d, v: masked(s, d).softmax(-1) @ v.sort(-1).values,
     "no values": lambda s, d, v: masked(s, d).softmax(-1) @ v[..., :0],
     "no keys": lambda s, d, v: masked(s, d)[..., :0].softmax(-1) @ v[:, :, :0],

@@ -129,13 +129,13 @@ def capped(score, batch, head, query, key):
     return (score / 5).tanh() * 5 - (head + 1) * key / 16
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_flex_attention_fuses(dynamic):
+@pytest.mark.parametrize(("dynamic", "block"), [(False, 8), (True, 8), (False, (2, 4))])
+def test_flex_attention_fuses(dynamic, block):
     def fn(q, cache, table, mask):
         keys = pages(cache, table)
         return flex_attention(q, keys, keys, capped, mask, enable_gqa=True)
 
-    mask = create_block_mask(live, 2, None, 3, 24, device="cpu", BLOCK_SIZE=8)
+    mask = create_block_mask(live, 2, None, 3, 24, device="cpu", BLOCK_SIZE=block)
     report = harness.check(fn, *inputs(heads=4), mask, target="reference", dynamic=dynamic)
     assert harness.kinds(report) == ["attention"] and not report.misses
 
