@@ -242,3 +242,40 @@ RANKINGS = {
 @table("finish", RANKINGS)
 def test_what_follows_a_top_k(finish):
     same(ranks(finish), attention_arguments())
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu", "triton"])
+@pytest.mark.parametrize("wraps", [False, True])
+def test_the_indices_at_each_end(target, wraps):
+    if target == "triton" and torch.cuda.is_available():
+        pytest.skip("a device assert ends the process")
+
+    def fn(cache, slots, new):
+        cache.index_put_((slots,), new) if wraps else cache.index_copy_(0, slots, new)
+
+    cache, slots, new, _ = write_arguments()
+    run, report = recorded(fn, target=target)
+    for inside, outside in ((11, 12), (-12, -13) if wraps else (0, -1)):
+        run(cache, torch.tensor([5, 6, 7, 8, inside]), new)
+        assert torch.equal(cache[inside], new[-1])
+        before = cache.clone()
+        with pytest.raises(IndexError):
+            run(cache, torch.tensor([outside, 1, 2, 3, 4]), new)
+        assert target == "triton" or torch.equal(cache, before)
+    assert harness.kinds(report) == ["cache_write"]
+
+
+@pytest.mark.parametrize("place", range(7))
+@pytest.mark.parametrize("is_tensor", [False, True])
+def test_a_scale_anywhere_among_weights_that_move(place, is_tensor):
+    def fn(q, cache, table, lens, up, scale):
+        def at(here, x):
+            return x * (scale if is_tensor else 0.3) if here == place else x
+
+        latent = at(0, cache[table].flatten(1, 2)[:, None, :, 0])
+        keys, values = at(1, latent @ at(2, up[0])), at(3, latent @ at(4, up[1]))
+        scores = at(5, at(6, q) @ keys.mT)
+        return masked(scores, torch.arange(20) >= lens[:, None, None, None]).softmax(-1) @ values
+
+    up, scale = torch.randn(2, 2, 16, 16) / 4, torch.tensor(0.3)
+    same(fn, (*attention_arguments(), up, scale))
