@@ -253,7 +253,7 @@ def test_the_indices_at_each_end(target, wraps):
     def fn(cache, slots, new):
         cache.index_put_((slots,), new) if wraps else cache.index_copy_(0, slots, new)
 
-    cache, slots, new, _ = write_arguments()
+    cache, _, new, _ = write_arguments()
     run, report = recorded(fn, target=target)
     for inside, outside in ((11, 12), (-12, -13) if wraps else (0, -1)):
         run(cache, torch.tensor([5, 6, 7, 8, inside]), new)
