@@ -6,7 +6,7 @@
     serve     `generate_batch` over requests of many lengths. `paged+compile` compiles whole steps,
               and `flash` stands in for the flash-attn package, but for its decode-only kernel
 
-Each entrant has processes of its own. The first starts with empty compile caches, and the second
+Each entrant has processes of its own. The first starts with empty compile caches, and the others
 with what the first left. A start is the time of the first compiled step.
 """
 
@@ -169,7 +169,7 @@ def measure(cli: argparse.Namespace, scenario: str, entrant: str, folder: str) -
 
 def in_new_processes(cli: argparse.Namespace, scenario: str, entrant: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for start in ["cold"] if scenario == "serve" else ["cold", "warm"]:
+        for start in ["cold"] + ["warm"] * cli.warm * (scenario != "serve"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
                 result = process.submit(measure, cli, scenario, entrant, folder).result()
             shown = "  ".join(f"{name} {x:.5g}" for name, x in result.items())
@@ -190,6 +190,7 @@ def main() -> int:
     add("--requests", type=int, default=128)
     add("--layers", type=int, default=16)
     add("--tiny", action="store_true", help="a toy model, to try the script itself")
+    add("--warm", type=int, default=1, help="how many warm starts follow the cold one")
     add("--jobs", type=int, default=1, help="entrants that start side by side")
     add("--lock", default=Path(tempfile.gettempdir(), "gpu.lock"), help="held while timing steps")
     add("--entrants", type=lambda text: text.split(","))

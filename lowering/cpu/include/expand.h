@@ -50,7 +50,7 @@ struct Projector {
       for (i64 i = 0; i < columns.rows; i += STRIP) {
         u64 places[KEYS] = {};
         for (i64 j = 0; j < rows.count; j++) product.place(call, begin + j, columns.first + i, places[j]);
-        for (i64 j = 0; j < rows.count && !i; j++) __builtin_prefetch((const void*)places[j], 0, 2);
+        for (i64 j = 0; j < rows.count && !i; j++) prefetch(places[j]);
         ahead.add(places, rows.count);
       }
       ahead.add(next, false);

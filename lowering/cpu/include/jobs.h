@@ -7,7 +7,7 @@
 INLINE void fetch_between(const void* first, const void* last, i64 used) {
   const u64 span = (u64)last - (u64)first;
   if (span > 2 * u64(used) || span > 2048) return;
-  for (u64 at = 0; at <= span; at += LINE) __builtin_prefetch((const char*)first + at, 0, 2);
+  for (u64 at = 0; at <= span; at += LINE) prefetch((u64)first + at);
 }
 
 // Copies part of `total` bytes. When those are too many to stay in the cache, whole lines are written

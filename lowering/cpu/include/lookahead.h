@@ -10,7 +10,7 @@ constexpr i64 FETCH = LANES == 16 ? 2 * LINE : LINE;
 constexpr i64 PAGE = 4096;
 
 INLINE void fetch(u64 address) {
-  for (i64 i = 0; i < FETCH; i += LINE) __builtin_prefetch((const void*)(address + i), 0, 2);
+  for (i64 i = 0; i < FETCH; i += LINE) prefetch(address + i);
 }
 
 // A stretch of the list of addresses, for one inner loop. Places in the list are in 65536ths.
@@ -72,7 +72,7 @@ class Lookahead {
       // A fetch waits for its page to be looked up. In a burst, several are looked up side by side.
       for (i64 i = 0; i < n; i++)
         for (i64 at = s->begin + first[i], end = s->end + last[i]; at < end; at = (at | (PAGE - 1)) + 1)
-          __builtin_prefetch((const void*)at, 0, 2);
+          prefetch(at);
       for (i64 i = 0; i < n; i++) {
         const i64 start = (s->begin + first[i]) & -LINE;
         const i64 size = (s->end + last[i] - start + FETCH - 1) / u64(FETCH);

@@ -16,6 +16,16 @@ typedef __UINT64_TYPE__ u64;
 
 constexpr i64 LINE = 64;  // of the cache, in bytes
 
+// Into L2, so as not to hold up the few misses that L1 can wait for. Zen 5, which alone has both
+// these features, can wait for many, and is a tenth quicker that way.
+INLINE void prefetch(u64 address) {
+#if defined(__AVX512VP2INTERSECT__) && defined(__AVX512BF16__)
+  __builtin_prefetch((const void*)address, 0, 3);
+#else
+  __builtin_prefetch((const void*)address, 0, 2);
+#endif
+}
+
 enum Fault : i64 { NO_FAULT, BAD_INDEX, NO_MEMORY };
 
 // One launch, filled in by launch.py. Every field is 64 bits wide.
