@@ -38,7 +38,7 @@ def plan(plan: Plan, step: Attention) -> None:
     if searches:
         tall = splits[1]
         plan.launch(tall.binary, tall.programs, first_unit=0, units=count, lanes=tall.lanes)
-    merge.plan(plan, step, splits)
+    merge.plan(plan, step, splits, may_bundle=bool(searches))
 
 
 def _bundles(plan: Plan, step: Attention, shared: Sharing, count: int, most: int) -> merge.Split:

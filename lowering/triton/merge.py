@@ -113,9 +113,10 @@ def _outputs(rows: Scope, step: Attention, axis: Axis, unpacks: bool) -> None:
         printer.store(scope, output, *axes)
 
 
-def plan(plan: Plan, step: Attention, splits: Sequence[Split]) -> None:
+def plan(plan: Plan, step: Attention, splits: Sequence[Split], may_bundle: bool) -> None:
     first, last = splits[0], splits[-1]
     rows, width = min(plan.count(*step.rows), first.config.rows), _width(step, first.config.unpacks)
+    rows *= tuning.BUNDLE_MERGERS if may_bundle else 1
     config = tuning.merge(plan, first.config, step, width, first.binary.source.reports)
     plan.launch(
         plan.kernel(merge, step, config),

@@ -117,7 +117,7 @@ def search(source: Source, step: Attention, shared: Sharing, rate: float) -> Non
         scope = Scope(source)
         counts = scalar.count(shared.requests), shared.group, _page(shared.entry, step.key)
         parts = [source.closure("length"), source.closure("entry"), source.pointer(WORK, I32)]
-        parts += [integer(scope, n).text for n in (*counts, step.key.extent)]
+        parts += [integer(scope, n).text for n in counts]
         source.emit(f"bundled = search({', '.join(parts)}, RATE={rate})")
     source.emit(f"""
         tl.store({source.region("bundled", I32)}, bundled.to(tl.int32), tl.program_id(0) == 0)

@@ -23,6 +23,7 @@ from compile_paged.lowering.triton.tiles import Units
 
 # Of the tables, for each multiprocessor. With half of it live, a search for prefixes costs 2%.
 SEARCHED_BYTES = 12 << 20
+BUNDLE_MERGERS = 2  # times the programs that merge other units, so that none takes two rows in turn
 
 
 @dataclass(frozen=True)

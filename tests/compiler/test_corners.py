@@ -105,18 +105,19 @@ def test_a_clamp_sees_that_a_slot_overflowed(clamp):
 
 
 @pytest.mark.parametrize("target", ["reference", "cpu", "triton", "hpu"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2, torch.int32])
 def test_every_extreme_of_a_row(target, dtype):
     device = "cuda" if target == "triton" and torch.cuda.is_available() else "cpu"
 
     def fn(caches, slots, new):
+        new = new.float() if dtype.itemsize == 1 else new
         terms = (new, new.abs(), -new, -new.abs())
         extremes = (x for y in terms for x in (y.amax(-1, True), y.amin(-1, True)))
         for i, extreme in enumerate(extremes):
             caches[i, slots] = extreme
 
     _, slots, new, _ = (x.to(device) for x in write_arguments())
-    caches = torch.zeros(8, 12, 2, 1, dtype=dtype, device=device)
+    caches = torch.zeros(8, 12, 2, 1, dtype=None if dtype.itemsize == 1 else dtype, device=device)
     new = (new * 50).to(dtype)
     report = harness.check(fn, caches, slots, new, target=target, route=recorded, tolerance=0)
     assert set(harness.kinds(report)) == {"cache_write"}
@@ -279,3 +280,14 @@ def test_a_scale_anywhere_among_weights_that_move(place, is_tensor):
 
     up, scale = torch.randn(2, 2, 16, 16) / 4, torch.tensor(0.3)
     same(fn, (*attention_arguments(), up, scale))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("largest", [True, False])
+def test_a_sorted_top_k_along_each_axis(axis, largest):
+    def fn(q, cache, table, lens):
+        keys = cache[table].flatten(1, 2)[:, None, :, 0]
+        logits = (F.softplus(q @ keys.mT) * q[..., :1]).sum(2)
+        return tuple(logits.movedim(2, axis).contiguous().topk(4, axis, largest))
+
+    assert quick.kinds(fn, *attention_arguments()) == ["indexer"]

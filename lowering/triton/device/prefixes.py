@@ -38,7 +38,6 @@ def search(
     requests,
     group,
     page,
-    keys,
     RATE: tl.constexpr,
 ):
     """Whether bundles will pay. If so, the programs write the records between them.
@@ -50,19 +49,14 @@ def search(
     others = tl.arange(0, _NEIGHBOURS)
     lengths = length(sample, sample * 0, sample < requests, *length_args)
     others_lengths = length(others, others * 0, others < requests, *length_args)
-    # Most batches share nothing. They learn it from loads that do not wait for the lengths.
-    probe = tl.minimum(keys, _LEAST_PREFIX) - 1
-    ours = entry(sample, sample * 0 + probe, sample < requests, *entry_args)
-    theirs = entry(others, others * 0 + probe, others < requests, *entry_args)
-    apart = sample[:, None] != others[None, :]
-    alike = (ours[:, None] == theirs[None, :]) & apart & (probe < others_lengths)[None, :]
-    pays = tl.max(tl.max(alike.to(tl.int32), 0)) > 0
+    probe = tl.maximum(tl.sum(lengths // _SAMPLE) // 4, _LEAST_PREFIX - 1)
+    ours = entry(sample, sample * 0 + probe, probe < lengths, *entry_args)
+    theirs = entry(others, others * 0 + probe, probe < others_lengths, *entry_args)
+    alike = (ours[:, None] == theirs[None, :]) & (probe < others_lengths)[None, :]
+    fellows = tl.where(probe < lengths, tl.sum(alike.to(tl.int32), 1), 1)
+    pays = tl.max(fellows) > 1
     if pays:
-        probe = tl.maximum(tl.sum(lengths // _SAMPLE) // 4, _LEAST_PREFIX - 1).to(probe.dtype)
-        ours = entry(sample, sample * 0 + probe, probe < lengths, *entry_args)
-        theirs = entry(others, others * 0 + probe, probe < others_lengths, *entry_args)
-        alike = (ours[:, None] == theirs[None, :]) & apart & (probe < others_lengths)[None, :]
-        fellows = 1 + tl.where(probe < lengths, tl.sum(alike.to(tl.int32), 1), 0)
+        alike &= sample[:, None] != others[None, :]
         fellow = tl.max(tl.where(alike, others[None, :], 0), 1)
         limit = tl.minimum(lengths, length(fellow, fellow * 0, fellows > 1, *length_args))
         step = (limit // _PROBES)[:, None]
@@ -72,8 +66,7 @@ def search(
         shared = tl.sum(tl.where(same, step, 0), 1).to(tl.float32)
         members = tl.minimum(fellows, _seats(group))
         bundled = (lengths - shared + shared / members) * _TALL_RATE + _SETBACK
-        is_cheaper = tl.sum(bundled) < tl.sum((lengths - shared) * RATE + shared)
-        pays = is_cheaper & (tl.max(fellows) > 1)
+        pays = tl.sum(bundled) < tl.sum((lengths - shared) * RATE + shared)
     if pays:
         for me in steps(tl.program_id(0), requests, tl.num_programs(0)):
             _seat(length, length_args, entry, entry_args, records, requests, group, page, probe, me)
