@@ -166,6 +166,7 @@ COPIED = [
     lambda a, b, c, i: c.copy_(put(c, i, b).view(torch.int32)) * 1,
     lambda a, b, c, i: c.copy_(put(c, i, b).mul_(2)) * 1,
     lambda a, b, c, i: ((x := put(c, i, b)) * 1, c * 1, c.copy_(x) * 1),
+    lambda a, b, c, i: (x := put(c, i, b), c * 1, c.copy_(x) * 1)[1:],
     lambda a, b, c, i: (c.copy_(x := put(c, i, b)).zero_() * 1, x * 1),
     lambda a, b, c, i: (c.copy_(x := put(c, i, b)).add_(x) * 1, c.add_(x) * 1),
     lambda a, b, c, i: (c.copy_(x := put(c, i, b)) * 1, x),

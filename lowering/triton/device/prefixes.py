@@ -22,7 +22,7 @@ _LEAST_PREFIX = tl.constexpr(256)
 _NEIGHBOURS = tl.constexpr(128)  # requests that are searched together
 _SAMPLE, _PROBES = tl.constexpr(16), tl.constexpr(16)  # requests, and keys of each
 _PAGES = tl.constexpr(512)  # that are compared at a time
-_START = tl.constexpr(5)  # what starting a segment costs, in key tiles
+_START = tl.constexpr(3)  # what starting a segment costs, in key tiles
 # On an H100, in the time that the first kernel takes for a key in the L2 cache: what a key takes in
 # a bundle's tile, and what a request pays for being in a bundle.
 _TALL_RATE, _SETBACK = tl.constexpr(3.0), tl.constexpr(1200.0)
