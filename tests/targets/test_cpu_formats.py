@@ -16,6 +16,7 @@ from compile_paged.ir.expr import ZERO, const
 from compile_paged.lowering import cpu, reference
 
 KEYS = 77
+ORDERS = ("lt", "le", "eq", "ge", "gt")
 
 
 def before_a_cliff(tensor):
@@ -102,7 +103,8 @@ def field_arithmetic(code, wide):
         *(A.div(x, const(n)) for x in (sums, wide) for n in (4, 6, 2**31, 2**40)),
         *(S.bitwise(op, sums, A.mod(code, n)) for op in ("shl", "shr") for n in (4, 40)),
         *(S.cast(x, dtype) for x in (sums, wide) for dtype in (torch.uint8, torch.int32)),
-        *(S.where(S.compare("lt", x, const(5)), code, sums) for x in (sums, wide)),
+        *(S.where(S.compare(op, x, const(5)), code, sums) for x in (code, wide) for op in ORDERS),
+        *(S.where(S.compare(op, S.cast(code, F32), const(9.0)), code, sums) for op in ORDERS),
         S.where(S.compare("ne", code, const(3)), A.minimum(sums, 9), A.maximum(sums, 9)),
         S.bitwise("bitxor", sums, S.bitwise("bitor", code, const(9))),
     ]
@@ -112,8 +114,9 @@ def field_arithmetic(code, wide):
 def test_arithmetic_on_the_fields_of_a_row(word):
     """A request sees one key, so its result is that key's value."""
     call = Call()
-    b, g, n, d = fixed("b", 9), fixed("g", 1), fixed("n", 9), fixed("d", 16)
-    stored = torch.randint(256, (9, 16 * word.itemsize), dtype=torch.uint8).view(word)
+    b, g, n, d = fixed("b", 32), fixed("g", 1), fixed("n", 32), fixed("d", 16)
+    codes = torch.cat([torch.arange(-128, 128), torch.randint(2**16, (256,))])
+    stored = codes.to(word).view(32, 16)
     code, q = call.load(stored, n, d), call.load(torch.zeros(16), d)
     values = [S.cast(x, F32) for x in field_arithmetic(code, A.mul(code, 2**29 + 1))]
     weights = torch.randn(len(values)).tolist()
@@ -124,7 +127,7 @@ def test_arithmetic_on_the_fields_of_a_row(word):
     step = spec.Attention(
         batch=(b,), rows=(g,), key=n, dots=(spec.Dot(d, q, S.cast(code, F32)),), operands=F32,
         lo=b, hi=A.add(b, 1), score=spec.dot_slot(0), sums=(), weight=S.F1, feature=d, value=value,
-        probabilities=F32, outputs=(call.store(torch.zeros(9, 1, 16), (b, g, d), spec.MIXED, d),),
+        probabilities=F32, outputs=(call.store(torch.zeros(32, 1, 16), (b, g, d), spec.MIXED, d),),
     )  # fmt: skip
     want = call.run(step, reference)[-1]
     torch.testing.assert_close(call.run(step)[-1], want, atol=1e-4, rtol=1e-5)
