@@ -72,14 +72,15 @@ def _fill(e: Expr) -> tuple[float, bool]:
     return 0.0, False
 
 
-def _may_undo(e: Expr) -> bool:
+def _may_undo(e: Expr, products: frozenset[Expr]) -> bool:
     """Whether it does to a masked score what `_fill` cannot follow, as `x * x` in `x + x * x`."""
     if e.op in (Op.ADD, Op.MIN, Op.MAX, Op.WHERE, Op.CAST, Op.LOAD, Op.CLOSED):
         return False
     if e.op in (Op.MUL, Op.TRUEDIV) and e.args[1].op == Op.CONST and 0 < e.args[1].attr < math.inf:
         return False
     fills = (_fill(x) for x in e.args if x.is_float)
-    return any(math.isinf(c) or (abs(c) >= -FILL and not exact) for c, exact in fills)
+    large = [(c, exact) for c, exact in fills if abs(c) >= -FILL]
+    return any(math.isinf(c) or not exact or depends(e, products) for c, exact in large)
 
 
 def _is_tensor(e: Expr) -> bool:
@@ -110,7 +111,7 @@ def dead(score: Expr, key: Expr, products: frozenset[Expr], budget: int = MAX_CO
     condition = next((c for c in choices if not depends(c, products)), None)
     fill, exact = _fill(score)
     if fill == -math.inf or (fill <= FILL and condition is None):
-        if any(map(_may_undo, _arithmetic(score))):
+        if any(_may_undo(e, products) for e in _arithmetic(score)):
             return Dead()
         # A row's given shift may be infinite, as an empty row's log-sum-exp is, and undo any fill.
         addends = (x for e in _arithmetic(score) if e.op == Op.ADD for x in e.args)

@@ -181,6 +181,8 @@ ATTENTIONS = {
     "a fill that is squared": lambda s, d, v: (
         (x := s + d * -1e4) / 8 + (x / 1e3) * (x / 1e3) * 12.5
     ).softmax(-1) @ v,
+    "a fill times a score": lambda s, d, v: ((x := masked(s, d, -1e4)) + x * s).softmax(-1) @ v,
+    "a fill over a score": lambda s, d, v: ((x := masked(s, d, -1e4)) - x / s).softmax(-1) @ v,
     "a fill that is negated": lambda s, d, v: (-(s + d * -1e4) / 1e4).softmax(-1) @ v,
     "a fill that is scaled to nothing": lambda s, d, v: (masked(s, d, -1e4) * 1e-4).softmax(-1) @ v,
     "sums for each feature": lambda s, d, v: (
